@@ -16,7 +16,7 @@ import torch
 # %% ../../nbs/benchmarks/01_timing.ipynb #4b8ecc0e
 @dataclass(frozen=True)
 class Timing:
-    """One method's time on one case. `speedup` and `target` are multiples of the baseline's speed."""
+    """One method's time on one case. `speedup` and `target` are relative to the baseline."""
 
     case: str
     method: str
