@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['S1500', 'S2000', 'MLP_SCHEDULE', 'WRN_SCHEDULE', 'PROTOCOL', 'CHOICES', 'Stage', 'Schedule', 'fingerprint', 'Spec',
-           'seed_for', 'multiply_adds', 'cost', 'curve_epochs']
+           'seed_for', 'multiply_adds', 'classes_in', 'cost', 'curve_epochs']
 
 # %% ../../nbs/experiments/02_specs.ipynb #6afc79bb
 import hashlib
@@ -147,11 +147,14 @@ def multiply_adds(spec: Spec) -> float:
     return 209 * w**2 * (32 if spec.dataset.startswith("cifar") else 28) ** 2
 
 
+def classes_in(dataset: str) -> int:
+    return 100 if dataset == "cifar100" else 10
+
+
 def cost(spec: Spec) -> float:
     """About how many multiply-adds all the forward passes of training take."""
     everything = 50_000 if spec.dataset.startswith("cifar") else 60_000
-    classes = 100 if spec.dataset == "cifar100" else 10
-    images = spec.per_class * classes if spec.per_class else everything
+    images = spec.per_class * classes_in(spec.dataset) if spec.per_class else everything
     return multiply_adds(spec) * images * spec.repeats * spec.epochs
 
 

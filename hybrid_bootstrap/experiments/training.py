@@ -155,7 +155,7 @@ class Run:
             if self.spec.correlations:
                 details["correlations_after"] = correlation_summary(self.network, self.data)
             if self.spec.feature_maps:
-                details["feature_maps"] = first_layer_maps(self.network, self.data).tolist()
+                details["maps"] = first_layer_maps(self.network, self.data).tolist()
         if self.spec.gradient_probes:
             details["probe_counts"] = self.cells[0].long().tolist()
             details["probe_sums"] = self.cells[1].tolist()

@@ -1,0 +1,45 @@
+# `make reproduce` and `make test` each do their own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
+TEX := texlive-latex-recommended latexmk lmodern
+
+.PHONY: reproduce test lint export publish tex
+
+reproduce: .venv/paper.installed tex
+	$(BIN)/hybrid-bootstrap reproduce --profile quick
+
+# One thread each, as notebooks and tests run side by side.
+test: lint tex
+	$(RUN) OMP_NUM_THREADS=1 nbdev_test --n_workers 2
+	$(RUN) OMP_NUM_THREADS=1 pytest -n 2
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(RUN) bash .ci/check-export
+
+# After editing a notebook.
+export: .venv/dev.installed
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+
+# After adding records: redraws figures/, paper/, the documents' tables and the sections' outputs.
+publish: .venv/dev.installed tex
+	$(BIN)/python -c "from hybrid_bootstrap.report.publish import publish; publish()"
+	$(BIN)/jupyter execute --inplace nbs/sections/*.ipynb
+	$(BIN)/nbdev_clean
+
+.venv/%.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Without root, or if this fails, the report is HTML only, and the command says how to get TeX.
+tex:
+	-@if ! command -v latexmk >/dev/null && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(TEX); \
+	fi
