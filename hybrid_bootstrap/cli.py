@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['seconds_in', 'train', 'reproduce', 'paper', 'status', 'bench', 'make_parser', 'main']
 
-# %% ../nbs/cli.ipynb #ab59f0d1
+# %% ../nbs/cli.ipynb #c057a3e1
 import argparse
 import json
-import logging
 import math
 import re
 import sys
@@ -33,7 +32,8 @@ def seconds_in(budget: str) -> float:
 def _train_plans(
     options: argparse.Namespace, deadline: float = math.inf
 ) -> tuple[list[Plan], Path, Store]:
-    plans = catalogue.choose_plans(options.sections, options.profile, dict(options.parameters))
+    names, changes = options.sections, dict(options.parameters)
+    plans = catalogue.choose_plans(names, options.profile, changes, strict=options.command is train)
     if options.fresh and not options.out:
         raise UserError("--fresh needs --out, a folder for the new records")
     out, store = workspace(options.out, options.profile, options.fresh)
@@ -183,7 +183,6 @@ def make_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = make_parser().parse_args(arguments)
-    logging.basicConfig(format="hybrid-bootstrap: %(message)s")
     try:
         options.command(options)
     except (UserError, OSError) as error:

@@ -55,4 +55,5 @@ def as_markdown(record: Record) -> str:
         lines.append([row["case"] if row["case"] != case else "", *timing])
         case = row["case"]
     where = f"{facts['device']}, {facts['threads']} threads, torch {facts['versions']['torch']}:"
-    return f"{where}\n\n" + tabulate(lines, ["Case", "Method", "Time", "Speed", "Target"], "github")
+    table = tabulate(lines, ["Case", "Method", "Time", "Speed", "Target"], "github")
+    return f"{where}\n\n{table}"

@@ -43,7 +43,9 @@ TRAINING_ORDER = (
 )
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #a026a8ac
-def choose_plans(names: Sequence[str], profile: str | None, changes: Settings) -> list[Plan]:
+def choose_plans(
+    names: Sequence[str], profile: str | None, changes: Settings, strict: bool = False
+) -> list[Plan]:
     """The plans for some sections (none: all), most valuable first. No profile: `TRAINING_ORDER`."""
     for name in names:
         check_choice("section", name, SECTIONS)
@@ -51,7 +53,7 @@ def choose_plans(names: Sequence[str], profile: str | None, changes: Settings) -
     sections = [SECTIONS[name] for name in ranked if name in (names or ranked)]
     if profile is not None:
         check_choice("profile", profile, PROFILES)
-        if not (names and changes):  # else `plan` says why a named section cannot be changed
+        if not (names and (changes or strict)):
             sections = [section for section in sections if profile in section.profiles]
     valid = dict.fromkeys(name for section in sections for name in section.defaults)
     for name in changes:

@@ -129,7 +129,7 @@ def _fetch(name: str, path: Path) -> None:
 @cache
 def _read(path: Path, modified: int) -> Images:
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             return as_images(*(file[key] for key in Images._fields))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(

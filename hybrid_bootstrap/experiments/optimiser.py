@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CLIP', 'example_losses', 'make_optimiser', 'enter_stage']
 
-# %% ../../nbs/experiments/06_optimiser.ipynb #cb57ca31
+# %% ../../nbs/experiments/06_optimiser.ipynb #810b8b36
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,10 @@ def make_optimiser(network: nn.Module, spec: Spec) -> torch.optim.SGD:
     """SGD at the run's first stage, with its velocities allocated."""
     weights = [layer.weight for layer in weight_layers(network)]
     others = [p for p in network.parameters() if not any(p is weight for weight in weights)]
-    groups = [{"params": weights, "weight_decay": 2 * spec.weight_decay}, {"params": others}]
+    groups: list[dict[str, Any]] = [
+        {"params": weights, "weight_decay": 2 * spec.weight_decay},
+        {"params": others},
+    ]
     _, rate, momentum = spec.stage(0)
     optimiser = torch.optim.SGD(groups, rate, momentum, nesterov=spec.nesterov, fused=True)
     for parameter in network.parameters():

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['EPOCH_CELLS', 'LEVEL_CELLS', 'reach', 'probe', 'empty_cells', 'add_probes']
 
-# %% ../../nbs/experiments/08_probes.ipynb #565d9a34
+# %% ../../nbs/experiments/08_probes.ipynb #30c6f589
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from .batches import Batches
 from .networks import Noise, noise_layers
@@ -22,7 +23,7 @@ def _norms(layer: nn.Module, inputs: Tensor, gradients: Tensor, probes: int) -> 
     if isinstance(layer, nn.Conv2d):
         as_channels = (t.transpose(0, 1).flatten(1, 2) for t in (inputs, gradients))
         shape = (probes * layer.out_channels, *layer.weight.shape[1:])
-        weight = nn.grad.conv2d_weight(next(as_channels), shape, next(as_channels), groups=probes)
+        weight = conv2d_weight(next(as_channels), shape, next(as_channels), groups=probes)
         bias = gradients.sum((1, 3, 4))
     else:
         weight, bias = gradients.mT @ inputs, gradients.sum(1)
@@ -40,7 +41,8 @@ def probe(network: nn.Sequential, x: Tensor, labels: Tensor, seed: int) -> tuple
     step, levels, seen = reach(network), [], []
     for position, layer in enumerate(network):
         if isinstance(layer, Noise):  # with a seed of our own, so that training's masks stay
-            options = layer.options() | {"seed": torch.tensor(seed + position, device=x.device)}
+            options = layer.options()
+            options["seed"] = torch.tensor(seed + position, device=x.device)
             levels.append(draw(x, **options).levels[::step])
             x = hybrid_bootstrap(x, **options)
         else:

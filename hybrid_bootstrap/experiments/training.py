@@ -30,7 +30,8 @@ def plain_loop(network: nn.Sequential, data: Batches) -> Iterator[Tensor]:
         enter_stage(optimiser, spec.stage(epoch))
         for rows in data.epoch(epoch).to(device).split(spec.batch_size):
             x, labels = data.batch(rows)
-            loss = example_losses(network(x.contiguous()), labels).mean()
+            x = x.clone(memory_format=torch.contiguous_format)
+            loss = example_losses(network(x), labels).mean()
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()

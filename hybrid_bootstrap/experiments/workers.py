@@ -93,9 +93,11 @@ def in_processes(
 
     start = partial(_start_worker, max(1, torch.get_num_threads() // workers), work_done, lifeline)
     with ProcessPoolExecutor(workers, context, start) as pool, held:
-        submit = partial(pool.submit, _train_in_worker, replace(rules, sharing=workers))
+        task = partial(_train_in_worker, replace(rules, sharing=workers))
         try:
-            yield from keep_busy(submit, specs, lambda: workers, poll=poll)
+            yield from keep_busy(
+                lambda group: pool.submit(task, group), specs, lambda: workers, poll=poll
+            )
         except BrokenProcessPool as error:
             raise UserError(
                 "a worker process died, perhaps for lack of memory; finished runs are recorded: "
@@ -128,7 +130,7 @@ def on_cluster(
     address: str, planned: Sequence[Spec], specs: Iterator[Spec], rules: Rules, progress: Progress
 ) -> Iterator[Outcome]:
     """Train on the workers of the Dask scheduler at `address`; wait if it has none yet."""
-    from distributed import Client
+    from distributed import Client, KilledWorker
 
     try:
         client = Client(address, set_as_default=False)
@@ -145,6 +147,11 @@ def on_cluster(
         executor = client.get_executor(pure=False)
         lanes = executor.submit(_lanes_on_worker, planned[0]).result()
         submit = partial(executor.submit, _train_on_worker, rules)
-        for outcome in keep_busy(submit, specs, workers, lanes):
-            progress(cost(outcome.spec) if outcome.record else 0)
-            yield outcome
+        try:
+            for outcome in keep_busy(submit, specs, workers, lanes):
+                progress(cost(outcome.spec) if outcome.record else 0)
+                yield outcome
+        except KilledWorker as error:
+            raise UserError(
+                f"several Dask workers died on the same runs; see their logs: {error}"
+            ) from error

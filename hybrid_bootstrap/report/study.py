@@ -125,7 +125,7 @@ class Study:
         figure.savefig(picture, format="png", dpi=120, metadata={"Software": None})
         plt.close(figure)
         (folder / f"{name}.png").write_bytes(picture.getvalue())
-        display(Image(picture.getvalue()))
+        display(Image(picture.getvalue(), alt=caption))
         heading = self._caption("Figure", number, caption, measured)
         self._write(f"{name}.tex", f"\\generatedfigure{{{name}}}{heading}")
 
@@ -137,7 +137,8 @@ class Study:
         _show(markdown, cells.to_html(index=False, border=0))
         heading = self._caption("Table", number, caption, measured=True)
         head, *body = (
-            " & ".join(map(latex, row)) + r" \\" for row in [cells.columns, *cells.to_numpy()]
+            " & ".join(f"{{{latex(cell)}}}" for cell in row) + r" \\"
+            for row in [cells.columns, *cells.to_numpy()]
         )
         columns = "l" + "r" * (cells.shape[1] - 1)
         lines = [f"\\generatedtable{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]

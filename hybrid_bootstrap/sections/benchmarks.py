@@ -21,7 +21,7 @@ def runs(
     test_per_class: int | None = None,
     seeds: int = 1,
 ) -> list[Spec]:
-    arms = [(name, *arm) for name in datasets for arm in (("hybrid", 0.45), ("none", 0))]
+    arms = [(name, method, u) for name in datasets for method, u in (("hybrid", 0.45), ("none", 0))]
     arms += [("cifar100", "dropout", p) for p in (0.5, 0.25) if "cifar100" in datasets]
     return [
         Spec(

@@ -1,0 +1,67 @@
+"""The engine on a real GPU: `pytest -m gpu`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hybrid_bootstrap.experiments.engine import Lane, Rules, train_in_lanes
+from hybrid_bootstrap.experiments.networks import build_network
+from hybrid_bootstrap.experiments.specs import Stage
+from hybrid_bootstrap.experiments.training import plain_loop
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
+]
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"precision": "float32"},
+        {"precision": "bfloat16", "method": "dropout", "mask": "grid"},
+        {
+            "precision": "float32",
+            "network": "wrn",
+            "mask": "grid",
+            "augment": True,
+            "nesterov": True,
+        },
+    ],
+)
+def test_graphs_agree_with_the_plain_loop(tiny, drift, tmp_path, fields):
+    spec = tiny(12, width=8, weight_decay=1e-3, **fields)
+    lane = Lane(spec, CUDA, Rules(tmp_path))
+    torch.cuda.synchronize()
+    network = build_network(spec, lane.run.data.shape, lane.run.data.classes).to(CUDA)
+    for step, _ in enumerate(plain_loop(network, lane.run.data), start=1):
+        if step % 3 == 0:
+            lane.turn()
+            torch.cuda.synchronize()
+    assert drift(lane.run, network) < (0.05 if spec.precision == "float32" else 0.3)
+    assert len(lane.step.replays) == 2
+
+
+def test_a_run_is_the_same_alone_among_sixteen_and_resumed(tiny, tmp_path):
+    spec, rules = (
+        tiny(12, width=8, precision="float32", correlations=True, gradient_probes=2),
+        Rules(tmp_path),
+    )
+    reckless = replace(spec, stages=(Stage(0, 1e30, 0.9),))
+    (alone,) = train_in_lanes([spec], rules)
+    crowd = [reckless, spec, *(replace(spec, seed=seed) for seed in range(1, 20))]
+    together = {outcome.spec: outcome.record for outcome in train_in_lanes(crowd, rules, lanes=16)}
+    list(train_in_lanes([spec], replace(rules, deadline=0)))
+    (resumed,) = train_in_lanes([spec], rules)
+    assert [s for s, record in together.items() if record["diverged"]] == [reckless]
+    for record in (together[spec], resumed.record):
+        assert record["metrics"]["test_loss"] == pytest.approx(
+            alone.record["metrics"]["test_loss"], rel=1e-3
+        )

@@ -1,0 +1,174 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+from pypdf import PdfReader
+
+from hybrid_bootstrap.experiments.catalogue import SECTIONS
+from hybrid_bootstrap.experiments.files import SHIPPED, UserError
+from hybrid_bootstrap.experiments.plans import fullest_plan
+from hybrid_bootstrap.experiments.records import Store
+from hybrid_bootstrap.report import build
+from hybrid_bootstrap.report.publish import DOCUMENTS, current_blocks, filled
+from hybrid_bootstrap.report.statistics import who_is_lower
+from hybrid_bootstrap.report.study import Study
+
+needs_tex = pytest.mark.skipif(not shutil.which("latexmk"), reason="TeX is not installed")
+pytestmark = pytest.mark.usefixtures("private")
+
+
+def text_of(pdf):
+    return [" ".join(page.extract_text().split()) for page in PdfReader(pdf).pages]
+
+
+@needs_tex
+def test_an_installed_wheel_reproduces_from_any_folder(private):
+    source, site = private / "source", private / "site"
+    shutil.copytree(
+        SHIPPED,
+        source,
+        ignore=shutil.ignore_patterns(".*", "output", "build", "data", "*.egg-info"),
+    )
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+    ]
+    subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
+    shutil.rmtree(source)
+    assert (site / "hybrid_bootstrap/shipped/nbs/sections/method.ipynb").exists()
+    assert len(list(site.rglob("runs/*.json"))) == len(list(SHIPPED.glob("results/runs/*.json")))
+
+    out = private / "a folder & 100%"
+    command = [
+        sys.executable,
+        site / "bin/hybrid-bootstrap",
+        "reproduce",
+        "--profile",
+        "smoke",
+        "--out",
+        out,
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"Report: {out / 'paper.pdf'}" in done.stdout
+    assert "Images per digit" in done.stdout
+    pages = text_of(out / "paper.pdf")
+    assert all("DRAFT" in page for page in pages)
+    assert all(f"Figure {number}:" in " ".join(pages) for number in range(1, 9))
+    executed = nbformat.read(out / "notebooks/mlp.ipynb", 4)
+    assert executed.metadata.papermill.input_path.startswith(str(site))
+
+
+def test_papermill_alone_trains_and_draws_a_section(private):
+    settings = {
+        "profile": "quick",
+        "sizes": "1,2",
+        "epochs": "1",
+        "seeds": "1",
+        "test_per_class": "5",
+    }
+    options = [word for pair in settings.items() for word in ("-p", *pair)]
+    command = [sys.executable, "-m", "papermill", build.notebook_path("training-size"), "out.ipynb"]
+    subprocess.run([*command, *options], check=True, capture_output=True)
+    out = private / "output" / "quick"
+    assert len(list(out.glob("results/runs/*.json"))) == 4
+    caption = (out / "latex/generated/training-size/training-size.tex").read_text()
+    assert "Profile quick, with changed settings" in caption
+    assert "4 runs trained locally" in caption
+    assert not PdfReader(out / "figures/training-size.pdf").pages[0].images
+
+
+def test_a_failed_notebook_names_its_section_and_is_kept(private):
+    plan = SECTIONS["mlp"].plan("smoke", {"dataset": "absent"})
+    with pytest.raises(
+        UserError, match=r"section mlp failed: unknown data set 'absent'.*mlp\.ipynb$"
+    ):
+        build.run_section("mlp", private, plan)
+    assert "unknown data set" in (private / "notebooks/mlp.ipynb").read_text()
+
+
+@needs_tex
+def test_sections_without_records_say_not_run_and_a_bad_reference_fails(private):
+    pdf = build.build_report(private, Store(private / "nothing"), {})
+    assert " ".join(text_of(pdf)).count("Not run.") == len(SECTIONS) - 1
+    with (private / "latex/sections/departures.tex").open("a") as file:
+        file.write(r"See Figure~\ref{fig:absent}.")
+    with pytest.raises(UserError, match=r"LaTeX failed .*undefined"):
+        build.run_latexmk(private / "latex")
+
+
+def test_without_tex_there_are_figures_html_and_the_line_that_installs_it(
+    private, monkeypatch, caplog
+):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    (private / "paper.pdf").write_text("from an earlier build")
+    page = build.build_report(private, Store(private / "nothing"), {})
+    assert "data:image/png" in page.read_text()
+    assert (private / "figures/digits.pdf").exists()
+    assert not (private / "paper.pdf").exists()
+    assert "apt-get install" in caplog.text
+
+
+@needs_tex
+def test_a_users_text_stays_text_in_latex(private):
+    text = r"my_set #1 & 50% <b> {x} $y$ \input{z} ~ ^ é 数"
+    study = Study(SECTIONS["method"], None, private)
+    study.finding("text", text)
+    study.table(pd.DataFrame({text: ["[1]", "*"]}), "table", "A", text)
+    preamble = (SHIPPED / "paper/paper.tex").read_text().split(r"\generated{state}")[0]
+    body = r"\begin{document}\generated{method/text}\generated{method/table}\end{document}"
+    (private / "latex/paper.tex").write_text(preamble + body)
+    (page,) = text_of(build.run_latexmk(private / "latex"))
+    assert page.replace(" ", "").count(r"#1&50%<b>{x}$y$\input{z}") == 3
+    assert "[1]" in page
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "dropout", "verdict"),
+    [
+        ([1, 1.1, 1.2], [2, 2.1, 2.2], "lower for hybrid bootstrap at"),
+        ([2, 2.1, 2.2], [1, 1.1, 1.2], "lower for dropout at"),
+        ([1, 2, 3], [2, 3, 4], "not distinguishable"),
+        ([1], [2], "with no interval"),
+        ([1, 1.1, float("nan")], [2, 2.1, 2.2], "not comparable"),
+    ],
+)
+def test_a_finding_says_no_more_than_the_runs_support(hybrid, dropout, verdict):
+    methods = ["hybrid"] * len(hybrid) + ["dropout"] * len(dropout)
+    runs = pd.DataFrame({"n": 1, "method": methods, "error": hybrid + dropout})
+    assert verdict in who_is_lower(runs, "error", "n", "n =")
+
+
+@pytest.mark.parametrize("name", [name for name in SECTIONS if name != "method"])
+def test_the_committed_report_and_notebooks_show_the_fullest_records(name, private):
+    assert fullest_plan(SECTIONS[name], Store(SHIPPED / "results"))
+    source = Study(SECTIONS[name], None, private).source
+    cells = nbformat.read(build.notebook_path(name), 4).cells
+    shown = [
+        output.get("data", {}).get("text/plain")
+        for cell in cells
+        for output in cell.get("outputs", [])
+    ]
+    assert source in shown, "run make publish"
+    assert all(source in path.read_text() for path in SHIPPED.glob(f"paper/generated/{name}/*.md"))
+
+
+def test_the_documents_quote_the_records():
+    for path in DOCUMENTS:
+        assert filled(path.read_text(), current_blocks()) == path.read_text(), "run make publish"
+
+
+def test_the_records_are_small_and_hold_no_draft():
+    assert sum(path.stat().st_size for path in SHIPPED.glob("results/*/*.json")) < 10e6
+    assert not any(record["spec"]["draft"] for record in Store(SHIPPED / "results").all("runs"))
