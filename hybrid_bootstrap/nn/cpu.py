@@ -40,8 +40,8 @@ def _same(value: Any) -> Any:
     return value
 
 
-for _function in (_widen, _narrow, _same):
-    register_jitable(_function)
+for _conversion in (_widen, _narrow, _same):
+    register_jitable(_conversion)
 
 # %% ../../nbs/nn/05_cpu.ipynb #b9fa7e41
 _TILE = 4096
@@ -96,10 +96,7 @@ def _compiled(action: str, bfloat16: bool) -> Callable[..., None]:
                             value = zero if swapped else own * scale
                         out[run, row, at] = store(value)
 
-    compiled: Callable[..., None] = numba.njit(
-        loop, nogil=True, error_model="numpy", no_cfunc_wrapper=True
-    )
-    return compiled
+    return numba.njit(loop, nogil=True, error_model="numpy")
 
 # %% ../../nbs/nn/05_cpu.ipynb #86526708
 def cpu_kernel(
@@ -114,14 +111,13 @@ def cpu_kernel(
     bfloat16 = x.dtype == torch.bfloat16 and action != "swap"
     dtype = INTEGER_OF_SIZE[x.itemsize] if bfloat16 or action == "swap" else x.dtype
     shape, strides = layout[:3], (layout.batch * layout.length, layout.length, 1)
-    level = float(np.float32(float(recipe.level)))
     _compiled(action, bfloat16)(
         x.detach().view(dtype).as_strided(shape, strides).numpy(),
         out.view(dtype).as_strided(shape, strides).numpy(),
         np.empty(_TILE, np.uint32),
         *layout[3:],
         seed.item(),
-        int(min(level, 1) * TICKS) if level > 0 else 0,
+        coins.ticks_of(float(recipe.level)),
         recipe.sampled,
         recipe.shift,
         np.float64(1) if dtype == torch.float64 else np.float32(1),

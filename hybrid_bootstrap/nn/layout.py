@@ -36,8 +36,8 @@ def _layout(
     shape: tuple[int, ...], strides: tuple[int, ...], mask: str, batch_dim: int, channel_dim: int
 ) -> Layout | None:
     coins = mask_shape(shape, Recipe(0.0, False, mask, 0, batch_dim, channel_dim))
-    if math.prod(shape) // shape[batch_dim] >= 2**31:
-        raise ValueError(f"an example must have under 2**31 elements, got a batch of {shape}")
+    if math.prod(shape) // shape[batch_dim] > 2**30:
+        raise ValueError(f"an example may have at most 2**30 elements, got a batch of {shape}")
     axes = [d for d in range(len(shape)) if d != batch_dim and shape[d] > 1]
     groups: list[tuple[int, int]] = []  # (elements, step between their coins), fastest first
     for d in sorted(axes, key=strides.__getitem__):

@@ -101,8 +101,8 @@ def _corrupt(
         return x
     if action == "swap" and x.shape[recipe.batch_dim] == 1:
         warnings.warn(
-            f"a batch of one has no partner, so the hybrid bootstrap leaves it unchanged "
-            f"(shape {tuple(x.shape)}, batch_dim={recipe.batch_dim})",
+            "a batch of one has no partner, so the hybrid bootstrap leaves it unchanged "
+            f"(batch_dim={recipe.batch_dim})",
             stacklevel=4,
         )
         return x
@@ -118,7 +118,8 @@ def corrupt(
     x: Tensor, padding_mask: Tensor | None, seed: Tensor | None, action: str, recipe: Recipe
 ) -> Tensor:
     """A layer in training mode. Tracers record it as one operator; eager code skips that detour."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if tracing or torch.compiler.is_compiling():
         result: Tensor = torch.ops.hybrid_bootstrap.corrupt.default(
             x, padding_mask, seed, action, *_pack(recipe)
         )

@@ -124,8 +124,9 @@ def mask_shape(shape: Sequence[int], recipe: Recipe) -> list[int]:
 # %% ../../nbs/nn/01_recipe.ipynb #99e53a65
 def align_padding(padding_mask: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
     """`padding_mask` with the axes of `x`, at full length along the batch."""
-    if padding_mask.dtype != torch.bool:
-        raise TypeError(f"padding_mask must be boolean, True at padding, got {padding_mask.dtype}")
+    kind = padding_mask.dtype if isinstance(padding_mask, Tensor) else type(padding_mask)
+    if kind != torch.bool:
+        raise TypeError(f"padding_mask must be a boolean tensor, True at padding, got {kind}")
     batch_dim, given = recipe.batch_dim, tuple(padding_mask.shape)
     if padding_mask.ndim == x.ndim:
         axes = list(range(x.ndim))
