@@ -43,6 +43,18 @@ def _same(value: Any) -> Any:
 for _conversion in (_widen, _narrow, _same):
     register_jitable(_conversion)
 
+# %% ../../nbs/nn/05_cpu.ipynb #8984011e
+@numba.njit(nogil=True, error_model="numpy")
+def _fill_streams(
+    streams: NDArray[np.uint32], seed: int, top: int, sampled: bool, shift: int
+) -> Any:
+    first, second = call_keys(seed)
+    batch = streams.shape[1]
+    for row in range(batch):
+        start, step, ticks = example_stream(first, second, row, top, sampled)
+        streams[0, row], streams[1, row], streams[2, row] = start, step, ticks
+    return partner_shift(first, second, shift, batch) if batch > 1 else 0
+
 # %% ../../nbs/nn/05_cpu.ipynb #b9fa7e41
 _TILE = 4096
 
@@ -55,48 +67,46 @@ def _compiled(action: str, bfloat16: bool) -> Callable[..., None]:
     def loop(
         x: NDArray[Any],
         out: NDArray[Any],
-        positions: NDArray[np.uint32],
+        streams: NDArray[np.uint32],
+        ahead: int,
         inner: int,
         outer_step: int,
         inner_step: int,
-        seed: int,
-        top: int,
-        sampled: bool,
-        shift: int,
         one: Any,
+        positions: NDArray[np.uint32],
     ) -> None:
         runs, batch, length = x.shape
-        first, second = call_keys(seed)
-        ahead = partner_shift(first, second, shift, batch) if swap or gather else 0
         zero = one - one
         outer, within = 0, 0
         for run in range(runs):
             for begin in range(0, length, _TILE):
-                count = min(_TILE, length - begin)
+                count = _TILE if begin + _TILE < length else length - begin
                 for j in range(count):
                     positions[j] = outer * outer_step + within * inner_step
                     within += 1
                     if within == inner:
                         outer, within = outer + 1, 0
-                for row in range(batch):
-                    other = (row + (batch - ahead if gather else ahead)) % batch
-                    start, step, ticks = example_stream(first, second, row, top, sampled)
-                    start2, step2, ticks2 = example_stream(first, second, other, top, sampled)
-                    scale = np.float32(TICKS) * one / np.float32(max(TICKS - ticks, 1))
+                for i in range(batch):
+                    row = np.uint64(i)
+                    other = np.uint64(i + ahead if i + ahead < batch else i + ahead - batch)
+                    mine = streams[0, row], streams[1, row], streams[2, row]
+                    theirs = streams[0, other], streams[1, other], streams[2, other]
+                    scale = np.float32(TICKS) * one / np.float32(TICKS - mine[2])
                     for j in range(count):
                         at = np.uint64(begin + j)
-                        own, theirs = load(x[run, row, at]), load(x[run, other, at])
-                        swapped = is_swapped(positions[j], start, step, ticks)
+                        own, borrowed = load(x[run, row, at]), load(x[run, other, at])
+                        swapped = is_swapped(positions[j], *mine)
                         if swap:
-                            value = theirs if swapped else own
+                            value = borrowed if swapped else own
                         elif gather:
-                            lent = is_swapped(positions[j], start2, step2, ticks2)
-                            value = (zero if swapped else own) + (theirs if lent else zero)
+                            lent = is_swapped(positions[j], *theirs)
+                            value = (zero if swapped else own) + (borrowed if lent else zero)
                         else:
                             value = zero if swapped else own * scale
                         out[run, row, at] = store(value)
 
-    return numba.njit(loop, nogil=True, error_model="numpy")
+    compiled: Callable[..., None] = numba.njit(loop, nogil=True, error_model="numpy")
+    return compiled
 
 # %% ../../nbs/nn/05_cpu.ipynb #86526708
 def cpu_kernel(
@@ -111,14 +121,14 @@ def cpu_kernel(
     bfloat16 = x.dtype == torch.bfloat16 and action != "swap"
     dtype = INTEGER_OF_SIZE[x.itemsize] if bfloat16 or action == "swap" else x.dtype
     shape, strides = layout[:3], (layout.batch * layout.length, layout.length, 1)
+    streams, top = np.empty((3, layout.batch), np.uint32), coins.ticks_of(float(recipe.level))
+    ahead = _fill_streams(streams, int(seed), top, recipe.sampled, recipe.shift)
     _compiled(action, bfloat16)(
         x.detach().view(dtype).as_strided(shape, strides).numpy(),
         out.view(dtype).as_strided(shape, strides).numpy(),
-        np.empty(_TILE, np.uint32),
+        streams,
+        layout.batch - ahead if action == "gather" else ahead,
         *layout[3:],
-        seed.item(),
-        coins.ticks_of(float(recipe.level)),
-        recipe.sampled,
-        recipe.shift,
         np.float64(1) if dtype == torch.float64 else np.float32(1),
+        np.empty(_TILE, np.uint32),
     )

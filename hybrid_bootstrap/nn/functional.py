@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['hybrid_bootstrap', 'sampled_dropout', 'draw']
 
-# %% ../../nbs/nn/08_functional.ipynb #2a911088
-import torch
+# %% ../../nbs/nn/08_functional.ipynb #ee173716
 from torch import Tensor
 
 from .definition import Draw, draw_plain
-from .operators import corrupt, new_seed, off_limits
+from .operators import corrupt, new_seed
 from .recipe import align_padding, fit_recipe, make_recipe
 
 # %% ../../nbs/nn/08_functional.ipynb #ad5db2b4
@@ -96,5 +95,6 @@ def draw(
     drawn = draw_plain(x, recipe, new_seed(x) if seed is None else seed)
     if padding_mask is None:
         return drawn
-    keep = off_limits(align_padding(padding_mask, x, recipe), drawn.partners, recipe.batch_dim)
-    return drawn._replace(swapped=torch.logical_and(drawn.swapped, ~keep))
+    padding = align_padding(padding_mask, x, recipe)
+    keep = padding | padding.index_select(recipe.batch_dim, drawn.partners)
+    return drawn._replace(swapped=drawn.swapped & ~keep)
