@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['TICKS', 'SHARED', 'scramble', 'mix', 'call_keys', 'partner_shift', 'ticks_of', 'example_stream', 'is_swapped']
 
-# %% ../../nbs/nn/02_coins.ipynb #f54fafbf
+# %% ../../nbs/nn/02_coins.ipynb #8979ba17
+import struct
 from typing import Any
-
-import numpy as np
 
 # %% ../../nbs/nn/02_coins.ipynb #d7dfe6d9
 def scramble(word: Any) -> Any:
@@ -42,7 +41,7 @@ TICKS = 1 << 24
 
 def ticks_of(level: float) -> int:
     """A level in ticks. It is rounded to float32 first, to agree with a level held in a tensor."""
-    return int(float(np.float32(min(level, 1))) * TICKS) if level > 0 else 0
+    return int(struct.unpack("f", struct.pack("f", min(level, 1)))[0] * TICKS) if level > 0 else 0
 
 
 def example_stream(first: Any, second: Any, row: Any, ticks: Any, sampled: Any) -> Any:

@@ -12,7 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .coins import TICKS, call_keys, example_stream, is_swapped, partner_shift
+from hybrid_bootstrap.nn.coins import (
+    TICKS,
+    call_keys,
+    example_stream,
+    is_swapped,
+    partner_shift,
+    ticks_of,
+)
 from .recipe import Recipe, mask_shape
 
 # %% ../../nbs/nn/03_definition.ipynb #812f4daf
@@ -39,8 +46,10 @@ def _partners(x: Tensor, recipe: Recipe, seed: Tensor) -> Tensor:
 
 def draw_plain(x: Tensor, recipe: Recipe, seed: Tensor) -> Draw:
     """Levels, mask and partners for a tensor with the shape of `x`."""
-    level = torch.as_tensor(recipe.level, dtype=torch.float32, device=x.device)
-    top = (level.nan_to_num().clamp(0, 1) * TICKS).long()
+    if isinstance(recipe.level, Tensor):
+        top = (recipe.level.nan_to_num().clamp(0, 1) * TICKS).long()
+    else:
+        top = torch.full((), ticks_of(recipe.level), device=x.device)
     rows = _along_batch(torch.arange(x.shape[recipe.batch_dim], device=x.device), x, recipe)
     start, step, ticks = example_stream(*call_keys(seed), rows, top, recipe.sampled)
     coins = mask_shape(x.shape, recipe)

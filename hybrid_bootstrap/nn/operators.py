@@ -98,7 +98,7 @@ def _corrupt(
         warnings.warn(
             "a batch of one has no partner, so the hybrid bootstrap leaves it unchanged "
             f"(batch_dim={recipe.batch_dim})",
-            stacklevel=4,
+            stacklevel=1,  # one place, so that Python shows it once however many layers there are
         )
         return x
     seed = new_seed(x) if seed is None else seed
