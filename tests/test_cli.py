@@ -37,11 +37,14 @@ TINY = "training-size --profile reduced -p sizes 1 -p epochs 1 -p seeds 1 -p tes
         ("bench everything", "choose from: layers, engine"),
     ],
 )
-def test_a_mistake_is_one_line_and_a_failure(arguments, message, capsys):
+def test_a_mistake_is_one_line_and_a_failure(arguments, message, capsys, private):
     assert main(arguments.split()) == 1
     error = capsys.readouterr().err
     assert message in error.splitlines()[-1]
     assert error.count("hybrid-bootstrap: error") == 1
+    assert "scheduler" in arguments or (
+        error.count("\n") == 1 and not list(private.rglob("*.json"))
+    )
 
 
 def test_every_profile_of_every_section_has_runs():

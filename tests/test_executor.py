@@ -115,6 +115,13 @@ def test_a_budget_passes_over_what_does_not_fit(tiny, private):
     assert not list(tally.worth_starting(tally.missing, replace(rules, deadline=0)))
 
 
+def test_a_budget_leaves_time_to_compile_a_new_kind_of_step(tiny, private):
+    tally, rules = Tally({}, reused=0, compiles=True), Rules(private)
+    assert list(tally.worth_starting([tiny()], rules))
+    late = replace(rules, deadline=time.time() + 20)
+    assert list(tally.worth_starting([tiny(mask="grid"), tiny(seed=1)], late)) == [tiny(seed=1)]
+
+
 def test_a_budget_ends_with_the_short_runs_recorded_and_the_long_one_saved(
     tiny, store, monkeypatch
 ):

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -6,9 +7,11 @@ import sys
 import nbformat
 import pandas as pd
 import pytest
+import torch
 from pypdf import PdfReader
 
 from hybrid_bootstrap.experiments.catalogue import SECTIONS
+from hybrid_bootstrap.experiments.executor import execute
 from hybrid_bootstrap.experiments.files import SHIPPED, UserError
 from hybrid_bootstrap.experiments.plans import fullest_plan
 from hybrid_bootstrap.experiments.records import Store
@@ -172,3 +175,28 @@ def test_the_documents_quote_the_records():
 def test_the_records_are_small_and_hold_no_draft():
     assert sum(path.stat().st_size for path in SHIPPED.glob("results/*/*.json")) < 10e6
     assert not any(record["spec"]["draft"] for record in Store(SHIPPED / "results").all("runs"))
+
+
+@pytest.mark.parametrize("name", ["masks", "gradients", "mlp"])
+def test_a_section_is_drawn_though_its_runs_diverged(name, private, monkeypatch):
+    plan, store = SECTIONS[name].plan("smoke"), Store(private / "results")
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.get_num_threads", lambda: 1)
+        patch.setattr("hybrid_bootstrap.experiments.batches.Batches.batch", not_a_number)
+        execute(plan.specs, store)
+    build.run_section(name, private, plan)
+    caption = (private / "latex/generated" / name / f"{name}.tex").read_text()
+    assert f"{len(plan.specs)} diverged" in caption
+
+
+def not_a_number(data, rows):
+    return torch.full((len(rows), *data.shape), torch.nan), data.labels["train"][rows[:, 0]]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/layers.md"])
+def test_the_code_in_the_documents_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (SHIPPED / page).read_text(), flags=re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert names["logits"].isfinite().all()
+    assert "HybridBootstrap" in repr(names["encoder"])

@@ -59,28 +59,33 @@ def plain_loops(spec: Spec, device: torch.device, steps: int) -> dict[str, Calla
 
 @contextmanager
 def on_random_images(
-    count: int, shape: tuple[int, ...], **fields: Any
+    count: int, shape: tuple[int, ...], tests: int = 10, **fields: Any
 ) -> Iterator[tuple[Spec, Path]]:
     """A hybrid-bootstrap run on random images, and a scratch folder."""
     x, y = (
         np.random.default_rng(0).integers(256, size=(count, *shape), dtype=np.uint8),
         np.arange(count) % 10,
     )
+    again = np.arange(tests) % count
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, HYBRID_BOOTSTRAP_DATA=folder),
     ):
-        np.savez(Path(folder, "random.npz"), x_train=x, y_train=y, x_test=x[:10], y_test=y[:10])
+        np.savez(Path(folder, "random.npz"), x_train=x, y_train=y, x_test=x[again], y_test=y[again])
         fields |= {"per_class": None, "method": "hybrid", "level": 0.45}
         yield Spec("random", data_digest("random"), **fields), Path(folder)
 
 # %% ../../nbs/benchmarks/03_engine.ipynb #62d27edf
 def small_cnn(device: torch.device, epochs: int, width: int = 32) -> list[Timing]:
     gpu = device.type == "cuda"
-    with on_random_images(1000, (28, 28), width=width) as (spec, folder):
+    tests, points = (10_000, 24) if gpu else (10, 1)
+    with on_random_images(1000, (28, 28), tests, width=width, curve_points=points) as (
+        spec,
+        folder,
+    ):
         loops = race(plain_loops(spec, device, steps=8), device, turns=5)
         seconds = {name: taken * 1500 for name, taken in loops.items()}
-        store, count = Store(folder), 2 * GPU_LANES if gpu else torch.get_num_threads()
+        store, count = Store(folder), GPU_LANES if gpu else torch.get_num_threads()
         for length in (2, epochs) if gpu else (epochs,):
             sweep = [replace(spec, epochs=length, level=(i + 1) / count / 2) for i in range(count)]
             execute(sweep, store, show_progress=False)
@@ -102,17 +107,28 @@ def one_run(spec: Spec, device: torch.device, folder: Path, examples: float) -> 
 
 def measure(device: torch.device) -> Iterator[Timing]:
     gpu = device.type == "cuda"
-    yield from small_cnn(device, epochs=200 if gpu else 40)
+    yield from small_cnn(device, epochs=1500 if gpu else 40)
 
     width = 160 if gpu else 16
-    resnet = {"network": "wrn", "width": width, "mask": "grid", "augment": True, "nesterov": True}
+    resnet: dict[str, Any] = {
+        "network": "wrn",
+        "width": width,
+        "mask": "grid",
+        "augment": True,
+        "nesterov": True,
+    }
     with on_random_images(8192, (32, 32, 3), weight_decay=5e-4, **resnet) as (spec, folder):
         seconds = one_run(spec, device, folder, examples=50_000)
     yield from against_baseline(
         f"wide ResNet of width {width}, CIFAR epoch", seconds, {"engine": 3.3} if gpu else {}
     )
 
-    perceptron = {"network": "mlp", "width": 8192, "batch_size": 512, "weight_decay": 1e-5}
+    perceptron: dict[str, Any] = {
+        "network": "mlp",
+        "width": 8192,
+        "batch_size": 512,
+        "weight_decay": 1e-5,
+    }
     with on_random_images(61_440, (28, 28), **perceptron) as (spec, folder):
         yield from against_baseline(
             "MLP, MNIST epoch", one_run(spec, device, folder, examples=60_000)

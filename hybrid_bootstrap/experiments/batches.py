@@ -95,6 +95,7 @@ class Batches:
         chosen = gather_augmented(images, rows) if self.spec.augment else images[index]
         return self.scaled(chosen), self.labels["train"][index]
 
-    def clean(self, part: str, size: int = 250) -> list[tuple[Tensor, Tensor]]:
+    def clean(self, part: str) -> list[tuple[Tensor, Tensor]]:
         """The bytes and labels of "train", "test" or "holdout", in order and in pieces."""
+        size = 2500 if self.mean.is_cuda and self.spec.network != "wrn" else 250
         return list(zip(self.images[part].split(size), self.labels[part].split(size), strict=True))

@@ -93,8 +93,15 @@ _TORCHVISION = {
 _KEYS = "the arrays " + ", ".join(Images._fields)
 
 
+def _remedy(name: str) -> str:
+    return f"put a file with {_KEYS} at {data_folder() / name}.npz"
+
+
 def _path(name: str) -> Path:
     path = data_folder() / f"{name}.npz"
+    if name not in _TORCHVISION and not path.exists():
+        known = ", ".join([OFFLINE, *_TORCHVISION])
+        raise DataError(f"unknown data set {name!r}; choose from: {known}; or {_remedy(name)}")
     read_only = path.parent.exists() and not os.access(path.parent, os.W_OK)
     return cache_folder() / path.name if read_only and not path.exists() else path
 
@@ -110,10 +117,6 @@ def _download(name: str) -> dict[str, NDArray[np.generic]]:
 
 
 def _fetch(name: str, path: Path) -> None:
-    remedy = f"put a file with {_KEYS} at {data_folder() / path.name}"
-    if name not in _TORCHVISION:
-        known = ", ".join([OFFLINE, *_TORCHVISION])
-        raise DataError(f"unknown data set {name!r}; choose from: {known}; or {remedy}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # of several workers, one downloads
@@ -123,7 +126,9 @@ def _fetch(name: str, path: Path) -> None:
                     np.savez(file, **arrays)  # type: ignore[arg-type]
     except (OSError, RuntimeError, EOFError, http.client.HTTPException) as error:
         cause = " ".join(str(error).split())
-        raise DataError(f"could not fetch {name} ({cause}); try again, or {remedy}") from error
+        raise DataError(
+            f"could not fetch {name} ({cause}); try again, or {_remedy(name)}"
+        ) from error
 
 # %% ../../nbs/experiments/03_data.ipynb #67e5c58b
 @cache

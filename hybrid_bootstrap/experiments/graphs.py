@@ -15,13 +15,14 @@ from torch import Tensor
 
 from .specs import Stage
 from .training import Run, forward_pass
+from ..nn.operators import HAS_TRITON
 
 # %% ../../nbs/experiments/12_graphs.ipynb #bd02c9c9
 @cache
 def compiled_forward_pass() -> Callable[..., tuple[Tensor, Tensor]]:
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = 256
-    return torch.compile(forward_pass, dynamic=False)
+    return torch.compile(forward_pass, dynamic=False, disable=not HAS_TRITON)
 
 # %% ../../nbs/experiments/12_graphs.ipynb #a5a8f1e9
 WARM_UP_STEPS = 2

@@ -144,9 +144,12 @@ def fullest_plan(section: Section, store: Store) -> Plan | None:
     """The fullest plan of a section whose runs are all recorded."""
     paper = set(section.plan("paper").specs)
 
+    def images(specs: Iterable[Spec]) -> set[tuple[str, str]]:
+        return {(spec.dataset, spec.data_digest) for spec in specs}
+
     def fullness(plan: Plan) -> tuple[bool, bool, float, int]:
-        contains_paper, work = paper <= set(plan.specs), sum(map(cost, plan.specs))
-        return contains_paper, not plan.digests, work, PROFILES.index(plan.profile)
+        same_images, work = images(plan.specs) == images(paper), sum(map(cost, plan.specs))
+        return paper <= set(plan.specs), same_images, work, PROFILES.index(plan.profile)
 
     plans = sorted(known_plans(section, store), key=fullness, reverse=True)
     return next((plan for plan in plans if not plan.missing(store)), None)

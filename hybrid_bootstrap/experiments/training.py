@@ -93,7 +93,7 @@ class Run:
         self.cells = empty_cells(spec)
         self.epoch, self.position, self.diverged = 0, 0, False
         self.curve: list[dict[str, float]] = []
-        self.details: dict[str, Any] = {}
+        self.details: dict[str, Any] = {"classes": self.data.classes} if spec.data_digest else {}
         if spec.correlations:
             self.details["correlations_before"] = correlation_summary(self.network, self.data)
         self.network.train()

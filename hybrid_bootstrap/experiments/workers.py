@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Progress', 'Task', 'keep_busy', 'in_processes', 'on_this_machine', 'on_cluster']
 
-# %% ../../nbs/experiments/14_workers.ipynb #44ffe78f
+# %% ../../nbs/experiments/14_workers.ipynb #ca41949f
+import math
 import multiprocessing
 import os
 import signal
@@ -146,6 +147,7 @@ def on_cluster(
     with client:
         executor = client.get_executor(pure=False)
         lanes = executor.submit(_lanes_on_worker, planned[0]).result()
+        lanes = min(lanes, math.ceil(len(planned) / workers()))
         submit = partial(executor.submit, _train_on_worker, rules)
         try:
             for outcome in keep_busy(submit, specs, workers, lanes):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .layers import Corruption, HybridBootstrap
@@ -69,24 +70,32 @@ def _growing_axis(two: Tensor, three: Tensor) -> int | None:
     return changed[0] if [(two.shape[d], three.shape[d]) for d in changed] == [(2, 3)] else None
 
 
-def _leaks(three: Tensor, altered: Tensor, axis: int) -> bool:
-    if three.shape != altered.shape:
-        return True
-    change = (altered.double() - three.double()).nan_to_num(posinf=0, neginf=0).abs()
-    if change.numel() == 0:
-        return False
-    first, middle, last = change.movedim(axis, 0).reshape(3, -1).amax(1).tolist()
-    return bool(max(first, last) > 1e-4 * middle)  # the margin is for rounding
+def _changed(three: Tensor, altered: Tensor) -> Tensor:
+    wide = torch.promote_types(three.dtype, torch.float32)
+    change = (altered.to(wide) - three.to(wide)).abs().nan_to_num(posinf=0)
+    return change > (1e-4 * change.max() if change.numel() else 0)  # the margin is for rounding
 
-# %% ../../nbs/nn/12_convert.ipynb #78fb9e94
+
+def _leaks(three: Tensor, altered: Tensor, axis: int) -> bool:
+    return three.shape != altered.shape or bool(
+        _changed(three, altered).movedim(axis, 0)[::2].any()
+    )
+
+# %% ../../nbs/nn/12_convert.ipynb #ea97a35d
+def _shows_mixing(two: Tensor, three: Tensor, altered: Tensor) -> bool:
+    if (axis := _growing_axis(two, three)) is not None:
+        return _leaks(three, altered, axis)
+    flattened = 3 * two.numel() == 2 * three.numel() and three.shape == altered.shape
+    return flattened and 3 * int(_changed(three, altered).sum()) > three.numel()
+
+
 def _mixes_examples(evidence: Evidence) -> bool:
     runs = (evidence.two, evidence.three, evidence.altered)
     seen = [[[call.x for call in run.calls[name]] for run in runs] for name in evidence.three.calls]
-    return any(
-        (axis := _growing_axis(two, three)) is not None and _leaks(three, altered, axis)
-        for tensors in (*seen, [run.outputs for run in runs])
-        for two, three, altered in zip(*tensors, strict=False)
-    )
+    seen += [[run.outputs.get(kind, []) for run in runs] for kind in evidence.three.outputs]
+    triples = (triple for tensors in seen for triple in zip(*tensors, strict=False))
+    loops = evidence.two.visits != evidence.three.visits
+    return loops or any(_shows_mixing(*triple) for triple in triples)
 
 # %% ../../nbs/nn/12_convert.ipynb #ecf1cc5f
 def _is_attention(call: Call) -> bool:
@@ -95,7 +104,7 @@ def _is_attention(call: Call) -> bool:
     weights = call.x.float().nan_to_num()
     if weights.ndim < 2 or (weights < 0).any() or not weights.any():
         return False
-    sums = (weights.sum(d) for d in range(weights.ndim))
+    sums = (weights.sum(d) for d in range(weights.ndim) if weights.shape[d] > 1)
     return any((((total - 1).abs() < 0.02) | (total == 0)).all() for total in sums)
 
 # %% ../../nbs/nn/12_convert.ipynb #a06395f3
@@ -135,6 +144,8 @@ def _replacement(name: str, dropout: Any, evidence: Evidence) -> HybridBootstrap
         return f"axis {axis} holds more than the batch once the input is longer"
     if any(_leaks(a.x, b.x, axis) for a, b in zip(three, altered, strict=True)):
         return f"axis {axis} has the batch's length, but its slices mix examples"
+    if not any(_changed(a.x, b.x).any() for a, b in zip(three, altered, strict=True)):
+        return "its input was the same for different examples, so swapping would do nothing"
     masks = {_fitting_mask(dropout, call, axis) for call in three}
     mask = masks.pop() if len(masks) == 1 else "basic"
     layer = HybridBootstrap(round(U_PER_P * dropout.p, 12), mask=mask, batch_dim=axis)
@@ -187,7 +198,7 @@ def replace_dropout(
         model: The model. Convert it before compiling it or wrapping it for distributed training.
         example: What `forward` takes in training: a tensor, or a tuple or dict of its arguments.
         batch_dim: The batch axis of the example's first tensor. None follows the model's own
-            `batch_first`, and is 0 if it has none.
+            `batch_first`. Without one it is 0, or 1 if a time-first layer inside shows that.
 
     Returns:
         A printable report of each site: converted how, or skipped why.

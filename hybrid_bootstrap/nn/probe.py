@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,7 +57,9 @@ class Run:
     calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     p_read: set[str] = field(default_factory=set)
     functional: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    outputs: list[Tensor] = field(default_factory=list)
+    visits: Counter[str] = field(default_factory=Counter)
+    # The last result of each class of module: enough to show mixing, and little to hold.
+    outputs: dict[type, list[Tensor]] = field(default_factory=dict)
 
 # %% ../../nbs/nn/11_probe.ipynb #b83c2f56
 class _Watcher(TorchFunctionMode):
@@ -86,8 +88,10 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def follow(self, name: str, module: nn.Module) -> None:
-        def leave(*_: object) -> None:
-            self.inside.pop()
+        def leave(module: nn.Module, inputs: object, output: Any) -> None:
+            self.run.visits[self.inside.pop()] += 1
+            results = [x.clone() for x in tree_leaves(output) if isinstance(x, Tensor)]
+            self.run.outputs[type(module)] = results
 
         module.register_forward_pre_hook(lambda *_: self.inside.append(name))
         module.register_forward_hook(leave)
@@ -146,8 +150,7 @@ def watch(model: nn.Module, arguments: Arguments) -> Run:
     devices = {x.device for x in (*tensors, *twin.parameters()) if not x.is_cpu}
     kind = next((device.type for device in devices), "cpu")
     with torch.random.fork_rng(devices, device_type=kind), torch.no_grad(), watcher:
-        output = twin(*args, **kwargs)
-    watcher.run.outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+        twin(*args, **kwargs)
     return watcher.run
 
 # %% ../../nbs/nn/11_probe.ipynb #8c48eb7a

@@ -9,18 +9,25 @@ __all__ = ['HybridBootstrapTransform']
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import MappingKey, tree_flatten_with_path, tree_unflatten
 
 from .layers import HybridBootstrap
 
-# %% ../../nbs/nn/10_transform.ipynb #21c233c8
-def _find_input(leaves: list[Any]) -> int:
+# %% ../../nbs/nn/10_transform.ipynb #999f95a7
+def _find_input(paths: list[Any], leaves: list[Any]) -> int:
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     marked = [i for i, x in tensors.items() if type(x).__name__ in ("Image", "Video")]
     plain = {i: x for i, x in tensors.items() if type(x) is Tensor}
     images = [i for i, x in plain.items() if x.ndim >= 4]
     others = [i for i, x in plain.items() if x.ndim == 3 or (x.ndim == 2 and x.is_floating_point())]
-    for i in (marked or images or others)[:1]:
+    candidates = marked or images or others
+    for i in candidates[:1]:
+        rivals = [paths[j][-1] for j in candidates if paths[j] and paths[j][:-1] == paths[i][:-1]]
+        if not marked and len(rivals) > 1 and isinstance(rivals[0], MappingKey):
+            raise ValueError(
+                f"any of {[rival.key for rival in rivals]} could be the input; "
+                "pass that tensor to the transform alone"
+            )
         axes = 5 if type(leaves[i]).__name__ == "Video" else 4
         if leaves[i].ndim >= axes or leaves[i].ndim == 2:
             return i
@@ -53,8 +60,9 @@ class HybridBootstrapTransform(nn.Module):
 
     def forward(self, *batch: Any) -> Any:
         """The batch in the structure it came in, with its inputs corrupted."""
-        leaves, structure = tree_flatten(batch[0] if len(batch) == 1 else batch)
-        i = _find_input(leaves)
+        found, structure = tree_flatten_with_path(batch[0] if len(batch) == 1 else batch)
+        leaves = [leaf for _, leaf in found]
+        i = _find_input([path for path, _ in found], leaves)
         layer = self.rows if leaves[i].ndim == 2 else self.images
         leaves[i] = layer(leaves[i].as_subclass(Tensor)).as_subclass(type(leaves[i]))
         return tree_unflatten(leaves, structure)

@@ -34,12 +34,12 @@ def interval(a: pd.Series, b: pd.Series) -> tuple[float, float]:
 
 
 def difference(a: pd.Series, b: pd.Series, digits: int = 2) -> str:
-    """mean(a) - mean(b), with its interval if it has one."""
+    """mean(a) - mean(b) of two errors in per cent, with its interval if it has one."""
     if math.isnan(gap := a.mean(skipna=False) - b.mean(skipna=False)):
-        return "undefined"
+        return "undefined (a run diverged)"
     low, high = interval(a, b)
     around = "" if math.isnan(low) else f" [{low:+.{digits}f}, {high:+.{digits}f}]"
-    return f"{gap:+.{digits}f}{around}".replace("-", "−")
+    return f"{gap:+.{digits}f}{around} points".replace("-", "−")
 
 # %% ../../nbs/report/02_statistics.ipynb #a43f6066
 def listing(items: Iterable[object]) -> str:

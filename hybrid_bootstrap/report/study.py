@@ -22,6 +22,7 @@ from tabulate import tabulate
 from ..experiments.files import SHIPPED, UserError
 from ..experiments.plans import Plan, Section, fullest_plan, show_setting
 from ..experiments.records import Record, Store, workspace
+from ..experiments.specs import classes_in
 from .statistics import listing
 
 # %% ../../nbs/report/04_study.ipynb #50ddba77
@@ -46,12 +47,9 @@ def describe(plan: Plan, folders: set[Path], records: list[Record]) -> str:
     devices = listing(sorted({record["provenance"]["device"] for record in records}))
     diverged = sum(record["diverged"] for record in records)
     count = f"{len(records)} run{'s' * (len(records) > 1)}"
+    lost = f"; {diverged} diverged (in a line plot, a cross on the top edge)" if diverged else ""
     draft = "DRAFT, not a result. " if plan.profile == "smoke" else ""
-    return (
-        f"{draft}{scale} {count} {source}, on {devices}"
-        + f"; {diverged} diverged" * (diverged > 0)
-        + "."
-    )
+    return f"{draft}{scale} {count} {source}, on {devices}" + lost + "."
 
 
 def as_row(record: Record) -> dict[str, Any]:
@@ -63,8 +61,18 @@ def as_row(record: Record) -> dict[str, Any]:
     parts, kinds = ("corrupted", "train", "test", "holdout"), ("loss", "error")
     blank = {f"{part}_{kind}": float("nan") for part in parts for kind in kinds}
     curve = [in_per_cent(point) for point in record["curve"]]
-    rest = {"diverged": record["diverged"], "curve": curve, **record["details"]}
-    return {**record["spec"], **blank, **in_per_cent(record["metrics"]), **rest}
+    rest = {
+        "diverged": record["diverged"],
+        "curve": curve,
+        "classes": classes_in(record["spec"]["dataset"]),
+    }
+    return {
+        **record["spec"],
+        **blank,
+        **in_per_cent(record["metrics"]),
+        **rest,
+        **record["details"],
+    }
 
 # %% ../../nbs/report/04_study.ipynb #aad15cd1
 def _chosen_plan(section: Section, profile: str | None, changes: Record, store: Store) -> Plan:

@@ -13,7 +13,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 # %% ../../nbs/report/01_style.ipynb #8aaf60b9
 TEXT_WIDTH = 6.5  # inches
@@ -75,10 +75,12 @@ def plot_over_seeds(axis: Axes, runs: pd.DataFrame, x: str, y: str, by: str = "m
 
 
 def log2_scale(axis: Axes, which: str) -> None:
-    """Make "x", "y" or "xy" logarithmic, with plain numbers at powers of two."""
+    """After plotting, make "x", "y" or "xy" logarithmic, with plain numbers at the ticks."""
     for name in which:
         getattr(axis, f"set_{name}scale")("log", base=2)
         getattr(axis, f"{name}axis").set_major_formatter(
             FuncFormatter(lambda value, _: f"{value:g}")
         )
         getattr(axis, f"{name}axis").set_minor_formatter(NullFormatter())
+    if "y" in which and axis.get_ylim()[1] < 6 * axis.get_ylim()[0]:  # too few powers of two
+        axis.yaxis.set_major_locator(MaxNLocator(5))

@@ -48,4 +48,6 @@ def runs(
 
 
 _SMOKE = {"datasets": ("mnist-5k",), "images": 200, "width": 4, "epochs": 2, "test_per_class": 10}
-section = Section("benchmarks", runs, {"smoke": _SMOKE, "reduced": {"epochs": 30}, "paper": {}})
+section = Section(
+    "benchmarks", runs, {"smoke": _SMOKE, "reduced": {"epochs": 30, "curve_points": 3}, "paper": {}}
+)

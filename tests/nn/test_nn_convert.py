@@ -87,6 +87,7 @@ def test_no_mask_replaces_a_whole_example():
         (lambda m, x: m.drop(m.drop(x).transpose(0, 1)), "different batch axes"),
         (lambda m, x: m.drop(x) / m.drop.p, "reads its p"),
         (lambda m, x: x, "never reaches"),
+        (lambda m, x: x * m.drop(x.new_ones(len(x), 8))[:, None], "same for different examples"),
     ],
 )
 def test_an_unsafe_site_is_skipped(wiring, reason):
@@ -119,6 +120,24 @@ def test_a_time_first_layer_inside_a_model(transposes):
         "drop": ("basic", 1),
         "lstm": "it is built in, between its layers",
     }
+
+
+@pytest.mark.parametrize("finish", [torch.sum, torch.flatten, lambda h: h[-1]])
+def test_a_result_without_a_batch_axis_does_not_hide_that_the_example_is_batch_first(finish):
+    model = Wired(lambda m, x: finish(m.lstm(m.drop(x).transpose(0, 1))[0]), lstm=nn.LSTM(8, 8))
+    assert outcomes(replace_dropout(model, SEQUENCES)) == {"drop": ("basic", 0)}
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: m.drop(x).cumsum(0).flatten(0, 1),
+        lambda m, x: sum(m.cell(step).sum() for step in m.drop(x)),
+    ],
+)
+def test_a_result_without_a_batch_axis_does_not_hide_that_the_example_is_time_first(wiring):
+    model = Wired(wiring, cell=nn.GRUCell(8, 8))
+    assert "pass its batch axis" in outcomes(replace_dropout(model, SEQUENCES))["drop"]
 
 
 def test_a_shared_dropout_is_replaced_everywhere():

@@ -60,3 +60,8 @@ def test_forked_workers_draw_different_masks_reproducibly():
     batches = epoch()
     assert not torch.equal(*batches)
     assert torch.equal(batches, epoch())
+
+
+def test_two_tables_in_a_dict_are_refused():
+    with pytest.raises(ValueError, match=r"any of \['label', 'x'\]"):
+        HybridBootstrapTransform()({"label": torch.rand(4, 2), "x": torch.rand(4, 8)})
