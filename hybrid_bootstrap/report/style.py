@@ -77,6 +77,8 @@ def plot_over_seeds(axis: Axes, runs: pd.DataFrame, x: str, y: str, by: str = "m
 def log2_scale(axis: Axes, which: str) -> None:
     """After plotting, make "x", "y" or "xy" logarithmic, with plain numbers at the ticks."""
     for name in which:
+        if getattr(axis.dataLim, f"{name}1") <= 0:  # every run diverged
+            return
         getattr(axis, f"set_{name}scale")("log", base=2)
         getattr(axis, f"{name}axis").set_major_formatter(
             FuncFormatter(lambda value, _: f"{value:g}")
