@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from hybrid_bootstrap.experiments.networks import build_network
 from hybrid_bootstrap.experiments.specs import S2000, Spec
 
 
@@ -51,14 +50,24 @@ def tiny():
 
 @pytest.fixture
 def drift():
-    """How far a run's weights are from a reference's, as a share of how far training moved those."""
+    """Follows a reference network. Each call of the result compares a run's latest update with it.
 
-    def measure(run, reference):
-        start = build_network(run.spec, run.data.shape, run.data.classes)
-        ours, theirs, initial = (
-            torch.cat([parameter.detach().cpu().flatten() for parameter in network.parameters()])
-            for network in (run.network, reference, start)
-        )
-        return ((ours - theirs).norm() / (theirs - initial).norm()).item()
+    The call returns their distance as a share of the update's length. It then gives the run the
+    reference's weights, since training would blow rounding up from step to step.
+    """
 
-    return measure
+    def weights(network):
+        return torch.cat([parameter.detach().cpu().flatten() for parameter in network.parameters()])
+
+    def follow(reference):
+        path = [weights(reference)]
+
+        def compare(run):
+            path.append(weights(reference))
+            share = (weights(run.network) - path[-1]).norm() / (path[-1] - path[-2]).norm()
+            run.network.load_state_dict(reference.state_dict())
+            return share.item()
+
+        return compare
+
+    return follow

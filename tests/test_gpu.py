@@ -41,11 +41,13 @@ def test_graphs_agree_with_the_plain_loop(tiny, drift, tmp_path, fields):
     lane = Lane(spec, CUDA, Rules(tmp_path))
     torch.cuda.synchronize()
     network = build_network(spec, lane.run.data.shape, lane.run.data.classes).to(CUDA)
+    compare = drift(network)
     for step, _ in enumerate(plain_loop(network, lane.run.data), start=1):
         if step % 3 == 0:
             lane.turn()
             torch.cuda.synchronize()
-    assert drift(lane.run, network) < (0.05 if spec.precision == "float32" else 0.3)
+            assert compare(lane.run) < (0.2 if spec.precision == "float32" else 0.5)
+            torch.cuda.synchronize()
     assert len(lane.step.replays) == 2
 
 

@@ -97,19 +97,20 @@ def test_rates_change_one_epoch_late_in_the_large_networks():
 
 
 @pytest.mark.parametrize(("network", "nesterov"), [("cnn", False), ("mlp", False), ("wrn", True)])
-def test_the_trainer_follows_keras_update_rule(tiny, network, nesterov):
+def test_the_trainer_follows_keras_update_rule(tiny, drift, network, nesterov):
     stages = (Stage(0, 0.05, 0.9), Stage(1, 0.005, 0.99), Stage(2, 0.02, 0.5))
     spec = tiny(
-        3, network=network, nesterov=nesterov, weight_decay=0.01, stages=stages, precision="float32"
+        3, network=network, nesterov=nesterov, weight_decay=0.1, stages=stages, precision="float32"
     )
     run = Run(spec, CPU)
     model = build_network(spec, run.data.shape, run.data.classes)
     weights = [layer.weight for layer in weight_layers(model)]
     velocities = [torch.zeros_like(parameter) for parameter in model.parameters()]
+    compare = drift(model)
     for epoch, rate, momentum in stages:
         for rows in run.data.epoch(epoch).split(spec.batch_size):
             x, labels = run.data.batch(rows)
-            loss = example_losses(model(x), labels).mean() + 0.01 * sum(
+            loss = example_losses(model(x), labels).mean() + 0.1 * sum(
                 w.square().sum() for w in weights
             )
             gradients = torch.autograd.grad(loss, list(model.parameters()))
@@ -119,10 +120,7 @@ def test_the_trainer_follows_keras_update_rule(tiny, network, nesterov):
                     v.copy_(momentum * v - rate * g)
                     parameter += momentum * v - rate * g if nesterov else v
             run.advance()
-            torch.testing.assert_close(
-                run.network.state_dict(), model.state_dict(), atol=1e-3, rtol=0
-            )
-            model.load_state_dict(run.network.state_dict())  # so that rounding cannot pile up
+            assert compare(run) < 0.05
 
 
 def test_sphering_leaves_a_dead_channel_alone(tiny):
