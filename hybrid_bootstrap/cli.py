@@ -107,7 +107,9 @@ def status(options: argparse.Namespace) -> None:
         lines.append([row["section"], row["profile"], count, "done" if done else left, notes])
     print(tabulate(lines, ["section", "profile", "runs", "time left", "arguments"]))
     if devices := sorted({row["device"] for row in rows if row["device"]}):
-        print(f"\nTimes are at the pace of the newest records, made on {' and '.join(devices)}.")
+        print(
+            f"\nTimes are rough: at the pace of the newest records, made on {' and '.join(devices)}."
+        )
 
 
 def bench(options: argparse.Namespace) -> None:
