@@ -46,7 +46,7 @@ section = Section(
     runs,
     {
         "smoke": SMOKE | {"epochs": 1, "seeds": 1, "precision_epochs": 1, "precision_seeds": 1},
-        "reduced": {"seeds": 1, "precision_epochs": 120, "precision_seeds": 5},
+        "reduced": {"seeds": 3, "precision_epochs": 120, "precision_seeds": 5},
         "paper": {},
     },
 )
