@@ -37,14 +37,13 @@ def _train_plans(
     if options.fresh and not options.out:
         raise UserError("--fresh needs --out, a folder for the new records")
     out, store = workspace(options.out, options.profile, options.fresh)
-    plans = [plan.on_local_data() for plan in plans]
-    specs = [spec for plan in plans for spec in plan.specs]
+    plans = [plan.on_local_data(store) for plan in plans]
 
-    from hybrid_bootstrap.experiments.executor import execute
+    from hybrid_bootstrap.experiments.executor import execute_plans
 
     for plan in plans:
         plan.save(store)
-    tally = execute(specs, store, deadline=deadline, scheduler=options.scheduler)
+    tally = execute_plans(plans, store, deadline=deadline, scheduler=options.scheduler)
     print(
         f"{tally.trained} runs trained, {tally.reused} already recorded, "
         f"{len(tally.missing)} still missing. New records go to {store.folder}"

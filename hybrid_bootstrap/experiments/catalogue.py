@@ -13,7 +13,7 @@ from typing import Any
 from .files import UserError, check_choice
 from .plans import PROFILES, Plan, Settings, known_plans
 from .records import Record, Store
-from .specs import Spec, cost
+from .specs import cost
 from hybrid_bootstrap.sections import (
     benchmarks,
     checks,
@@ -24,6 +24,7 @@ from hybrid_bootstrap.sections import (
     mlp,
     training_size,
 )
+from ..trees.specs import spec_from
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #3107addf
 _MODULES = (method, choosing_p, gradients, masks, training_size, benchmarks, mlp, checks)
@@ -42,7 +43,7 @@ TRAINING_ORDER = (
     benchmarks.section.plan("paper"),
 )
 
-# %% ../../nbs/experiments/17_catalogue.ipynb #a026a8ac
+# %% ../../nbs/experiments/17_catalogue.ipynb #2dab10ea
 def choose_plans(
     names: Sequence[str], profile: str | None, changes: Settings, strict: bool = False
 ) -> list[Plan]:
@@ -69,36 +70,38 @@ def choose_plans(
         for section in sections
     ]
 
-# %% ../../nbs/experiments/17_catalogue.ipynb #b89fd5e7
-def _pace(records: list[Record], network: str) -> tuple[float, str] | None:
-    """Seconds per unit of cost, and the device that they hold for."""
-    alike = [r for r in records if r["spec"]["network"] == network and not r["spec"]["draft"]]
-    if not (alike := [record for record in alike if not record["diverged"]]):
-        return None
-    device = max(alike, key=lambda record: record["provenance"]["date"])["provenance"]["device"]
-    return statistics.median(
-        record["provenance"]["machine_seconds"] / cost(Spec(**record["spec"]))
-        for record in alike
-        if record["provenance"]["device"] == device
-    ), device
+# %% ../../nbs/experiments/17_catalogue.ipynb #a68ea421
+def _paces(records: list[Record]) -> dict[object, tuple[float, str]]:
+    """For each network or model, the seconds per unit of cost and the device that they hold for."""
+    seen: dict[object, list[tuple[float, str]]] = {}
+    for record in sorted(records, key=lambda record: record["provenance"]["date"]):
+        spec, facts = spec_from(record["spec"]), record["provenance"]
+        if not (spec.draft or record["diverged"]):
+            pace = facts["machine_seconds"] / cost(spec)
+            seen.setdefault(spec.kind[0], []).append((pace, facts["device"]))
+    return {
+        name: (statistics.median(p for p, device in paces if device == paces[-1][1]), paces[-1][1])
+        for name, paces in seen.items()
+    }
 
 
 def status(store: Store) -> list[dict[str, Any]]:
     """One row for each plan of each section that trains something."""
-    records, rows = store.all("runs"), []
+    paces, rows = _paces(store.all("runs")), []
     for section in SECTIONS.values():
         plans = [plan for plan in known_plans(section, store, TRAINING_ORDER) if plan.specs]
-        pace = _pace(records, plans[0].specs[0].network) if plans else None
         for plan in plans:
-            missing = plan.missing(store)
+            missing, total = plan.missing(store), len(plan.runs_in(store))
+            known = all(spec.kind[0] in paces for spec in plan.specs)
+            left = sum(paces[spec.kind[0]][0] * cost(spec) for spec in missing) if known else None
             rows.append(
                 {
                     "section": section.name,
                     "profile": "custom" if plan.is_custom else plan.profile,
-                    "done": len(plan.specs) - len(missing),
-                    "total": len(plan.specs),
-                    "seconds_left": pace and round(pace[0] * sum(map(cost, missing))),
-                    "device": pace and pace[1],
+                    "done": total - len(missing),
+                    "total": total,
+                    "seconds_left": left and round(left),
+                    "device": paces[plan.specs[0].kind[0]][1] if known else None,
                     "arguments": plan.arguments,
                     "own_data": list(plan.digests),
                 }

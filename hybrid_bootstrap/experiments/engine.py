@@ -25,7 +25,7 @@ from .files import atomically
 from .graphs import ReplayedStep, compiled_forward_pass
 from .hardware import device_name, pick_device
 from .records import Record, provenance, thinned
-from .specs import Spec, cost
+from .specs import BaseSpec, Spec, cost
 from .training import Run
 
 # %% ../../nbs/experiments/13_engine.ipynb #e1461eaa
@@ -39,7 +39,7 @@ class Rules:
     checkpoint_seconds: float = 120
     sharing: int = 1  # processes at work on the machine, for the record
 
-    def checkpoint(self, spec: Spec) -> Path:
+    def checkpoint(self, spec: BaseSpec) -> Path:
         return self.checkpoints / f"{spec.key}.pt"
 
 
@@ -47,7 +47,7 @@ class Rules:
 class Outcome:
     """How a run left its lane: with a record, with an error, or with neither if time ran out."""
 
-    spec: Spec
+    spec: BaseSpec
     record: Record | None = None
     error: str | None = None
     pace: float | None = None  # seconds per unit of cost

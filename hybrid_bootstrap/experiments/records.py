@@ -16,11 +16,13 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .. import __version__
 from .files import SHIPPED, UserError, atomically
-from .specs import Spec, fingerprint
+from .specs import BaseSpec, fingerprint
+from ..trees.specs import spec_from
 
 # %% ../../nbs/experiments/11_records.ipynb #8378b19d
 FORMAT = 1
@@ -78,9 +80,10 @@ def _commit() -> str | None:
     return None
 
 
-def provenance(**facts: Any) -> Record:
+def provenance(*libraries: ModuleType, **facts: Any) -> Record:
     """What made a record, and when."""
     versions = {name: metadata.version(name) for name in ("torch", "numpy", "numba")}
+    versions |= {library.__name__: library.__version__ for library in libraries}
     versions |= {"python": platform.python_version(), "hybrid-bootstrap": __version__}
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return {"commit": _commit(), "versions": versions, "date": date, **thinned(facts)}
@@ -94,21 +97,21 @@ class Store:
         self.folders = list(dict.fromkeys([self.folder, *(other.resolve() for other in others)]))
         self.checkpoints = self.folder / "checkpoints"
 
-    def locate(self, spec: Spec) -> tuple[Path, Record] | None:
+    def locate(self, spec: BaseSpec) -> tuple[Path, Record] | None:
         """The first folder with a sound record of this run, and that record."""
         for folder in self.folders:
             path = folder / "runs" / f"{spec.key}.json"
             if record := read_sealed(path):
-                if Spec(**record["spec"]) == spec:
+                if spec_from(record["spec"]) == spec:
                     return folder, record
                 _name_damage(path, "it holds another run")
         return None
 
-    def get(self, spec: Spec) -> Record | None:
+    def get(self, spec: BaseSpec) -> Record | None:
         found = self.locate(spec)
         return found[1] if found else None
 
-    def put(self, spec: Spec, record: Record) -> None:
+    def put(self, spec: BaseSpec, record: Record) -> None:
         write_sealed(self.folder / "runs" / f"{spec.key}.json", {"spec": spec.as_dict()} | record)
 
     def all(self, kind: str) -> list[Record]:
@@ -116,7 +119,7 @@ class Store:
         paths = (path for folder in self.folders for path in sorted(folder.glob(f"{kind}/*.json")))
         return [content for path in paths if (content := read_sealed(path))]
 
-# %% ../../nbs/experiments/11_records.ipynb #dda21e25
+# %% ../../nbs/experiments/11_records.ipynb #84105b35
 def workspace(
     out: str | Path | None, profile: str | None, fresh: bool = False
 ) -> tuple[Path, Store]:

@@ -20,7 +20,7 @@ from pylatexenc.latexencode import unicode_to_latex
 from tabulate import tabulate
 
 from ..experiments.files import SHIPPED, UserError
-from ..experiments.plans import Plan, Section, fullest_plan, show_setting
+from ..experiments.plans import ABSENT, Plan, Section, fullest_plan, show_setting
 from ..experiments.records import Record, Store, workspace
 from ..experiments.specs import classes_in
 from .statistics import listing
@@ -40,7 +40,10 @@ def describe(plan: Plan, folders: set[Path], records: list[Record]) -> str:
         f"{name} {show_setting(value)} (full: {show_setting(plan.section.defaults[name])})"
         for name, value in plan.settings.items()
         if value != plan.section.defaults[name]
-    ] + [f"{name} is a local file, not the standard set" for name in plan.digests]
+    ] + [
+        f"{name} is {'not available' if digest == ABSENT else 'not the standard set'}"
+        for name, digest in plan.digests.items()
+    ]
     scale = f"Profile {plan.profile}" + (", with changed settings" if plan.is_custom else "")
     scale += f": {'; '.join(differences)}." if differences else ": the full protocol."
     source = "trained locally" if folders - {SHIPPED / "results"} else "from the project's records"
@@ -84,12 +87,12 @@ def _chosen_plan(section: Section, profile: str | None, changes: Record, store: 
         raise UserError(f"no plan of {section.name} is fully recorded; choose a profile to train")
     if profile is None:
         raise UserError(f"{listing(changes)} can only change a profile; choose one as well")
-    plan = section.plan(profile, changes).on_local_data()
+    plan = section.plan(profile, changes).on_local_data(store)
     plan.save(store)
     if plan.missing(store):
-        from hybrid_bootstrap.experiments.executor import execute
+        from hybrid_bootstrap.experiments.executor import execute_plans
 
-        for error in execute(plan.specs, store).errors.values():
+        for error in execute_plans([plan], store).errors.values():
             raise UserError(error)
     return plan
 
@@ -103,7 +106,7 @@ class Study:
         self.out, store = workspace(None if out is None else str(out), profile)
         changes = {name: value for name, value in settings.items() if value is not None}
         self.plan = _chosen_plan(section, profile, changes, store)
-        found = [located for spec in self.plan.specs if (located := store.locate(spec))]
+        found = [located for spec in self.plan.runs_in(store) if (located := store.locate(spec))]
         records = [record for _, record in found]
         self.runs = pd.DataFrame(map(as_row, records))
         self.source = describe(self.plan, {folder for folder, _ in found}, records) if found else ""
