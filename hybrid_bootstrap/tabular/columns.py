@@ -35,8 +35,9 @@ def as_rows(X: Any) -> Any:
         return X
     if isinstance(X, list | tuple):
         X = np.array(X, dtype=object)
-    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite="allow-nan")
-    return X if X.dtype.kind in "biuf" else pd.DataFrame(X).infer_objects()
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU":
+        return as_rows(pd.DataFrame(X).infer_objects())
+    return check_array(X, accept_sparse="csr", ensure_all_finite="allow-nan")
 
 # %% ../../nbs/tabular/08_columns.ipynb #45fc0f8d
 MOST_CATEGORIES = 100

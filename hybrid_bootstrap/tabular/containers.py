@@ -6,10 +6,11 @@
 __all__ = ['Item', 'Result', 'Table', 'cores', 'in_threads', 'DenseTable', 'SparseTable', 'PandasTable', 'PolarsTable',
            'is_polars', 'as_table', 'take_rows']
 
-# %% ../../nbs/tabular/04_containers.ipynb #0e4dd5dd
+# %% ../../nbs/tabular/04_containers.ipynb #f8fc5d0a
 import os
+import re
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,10 +21,11 @@ from scipy import sparse
 
 from .draws import Array, Draws, masks
 from .noise import Noise
-from .swaps import as_bits, swap_column, swap_entries, swap_rows
+from .swaps import as_bits, is_plain, swap_columns, swap_entries, swap_rows
 
-# %% ../../nbs/tabular/04_containers.ipynb #779eee07
-Item, Result = TypeVar("Item"), TypeVar("Result")
+# %% ../../nbs/tabular/04_containers.ipynb #b76e1e2f
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _WORTH_A_THREAD = 2**20  # cells
 
 
@@ -41,8 +43,18 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: i
         pool.shutdown(cancel_futures=True)
 
 
-def _threads_for(cells: int) -> int:
-    return min(cores(), cells // _WORTH_A_THREAD) if cells >= 2 * _WORTH_A_THREAD else 1
+def _in_blocks(
+    fill: Callable[[int, int], None], start: int, stop: int, size: int, width: int
+) -> None:
+    """Call `fill` on each range of `size` rows. Each thread takes one long stretch of them."""
+
+    def stretch(firsts: Array) -> None:
+        for first in firsts.tolist():
+            fill(first, min(first + size, stop))
+
+    worthwhile = (stop - start) * width // _WORTH_A_THREAD
+    threads = min(cores(), worthwhile) if worthwhile > 1 else 1
+    in_threads(stretch, np.array_split(np.arange(start, stop, size), threads), threads)
 
 # %% ../../nbs/tabular/04_containers.ipynb #a4c091af
 def _multipliers(draws: Draws, salts: Array, factors: tuple[Array, Array]) -> Array:
@@ -78,24 +90,20 @@ class DenseTable:
     def rows(self, noise: Noise, start: int, stop: int) -> Array:
         table = self.table
         out = np.empty((stop - start, self.shape[1]), _result_type(table.dtype, noise))
-        bits, size = as_bits(table), min(2**13, max(1, 2**18 // self.shape[1]))
+        width = self.shape[1]
 
-        def fill(first: int) -> None:
-            last = min(first + size, stop)
+        def fill(first: int, last: int) -> None:
             draws, block = noise.draws(first, last), out[first - start : last - start]
             swapped = block if block.dtype == table.dtype else np.empty_like(block, table.dtype)
-            if bits is None:
+            if not is_plain(table.dtype):
                 mask = masks(draws, noise.salts)
                 swapped[:] = np.where(mask, table[draws.partner], table[draws.own])
             else:
-                swap_rows(bits, draws, noise.salts, as_bits(swapped))
+                swap_rows(as_bits(table), draws, noise.salts, as_bits(swapped))
             if noise.variant[1:] != ("1", "1"):
                 block[:] = swapped * _multipliers(draws, noise.salts, noise.factors(first, last))
 
-        # Each thread takes one long stretch, so that no two fault in the same page.
-        threads = _threads_for(out.size)
-        stretches = np.array_split(np.arange(start, stop, size), threads)
-        in_threads(lambda firsts: [fill(int(first)) for first in firsts], stretches, threads)
+        _in_blocks(fill, start, stop, max(1, min(2**12, 2**16 // width)), width)
         return out
 
 # %% ../../nbs/tabular/04_containers.ipynb #b5f28b85
@@ -130,64 +138,72 @@ class SparseTable:
         matrix = type(table)((values, columns, starts), shape=(stop - start, self.shape[1]))
         return matrix.asformat(self.format)
 
-# %% ../../nbs/tabular/04_containers.ipynb #c3273d4c
+# %% ../../nbs/tabular/04_containers.ipynb #ae010eb3
+def _swapped(columns: Array, salts: Array, noise: Noise, start: int, stop: int) -> Array:
+    out = np.empty((len(columns), stop - start), columns.dtype)
+
+    def fill(first: int, last: int) -> None:
+        swap_columns(as_bits(columns), noise.draws(first, last), salts, as_bits(out), first - start)
+
+    _in_blocks(fill, start, stop, 2**11, len(columns))
+    return out
+
+
 class _Frame:
-    def __init__(self, frame: Any, columns: list[Any]) -> None:
+    def __init__(self, frame: Any, columns: list[Any], plain: dict[int, Array]) -> None:
         self.frame, self.columns, self.shape = frame, columns, frame.shape
         self.labels: Sequence[Hashable] = list(frame.columns)
+        by_type: dict[Any, list[int]] = {}
+        for place, values in plain.items():
+            by_type.setdefault(values.dtype, []).append(place)
+        self.blocks = [(at, np.stack([plain[place] for place in at])) for at in by_type.values()]
 
-    def _each_column(
-        self, noise: Noise, start: int, stop: int, make: Callable[[Any, Any, Any], Any]
-    ) -> list[Any]:
-        """`make(column, swap, multipliers)` for every column. `swap` expands an array of numbers."""
-        draws = noise.draws(start, stop)
-        factors = noise.factors(start, stop) if noise.variant[1:] != ("1", "1") else None
+    def _parts(self, noise: Noise, start: int, stop: int) -> Iterator[tuple[Any, Any, Any, Any]]:
+        """Each column, its new values or else their source rows, and their multipliers if any."""
+        made: dict[int, Array] = {}
+        for at, block in self.blocks:
+            made.update(zip(at, _swapped(block, noise.salts[at], noise, start, stop), strict=True))
+        scales = noise.variant[1:] != ("1", "1")
+        rescaling = (noise.draws(start, stop), noise.factors(start, stop)) if scales else None
+        for place, column in enumerate(self.columns):
+            salt, sources, multipliers = noise.salts[place : place + 1], None, None
+            if place not in made:
+                (sources,) = _swapped(np.arange(noise.rows)[None], salt, noise, start, stop)
+            if rescaling and salt[0]:
+                multipliers = _multipliers(rescaling[0], salt, rescaling[1])[:, 0]
+            yield column, made.get(place), sources, multipliers
 
-        def expanded(place: int) -> Any:
-            def swap(values: Array) -> Array:
-                out = np.empty(stop - start, values.dtype)
-                swap_column(
-                    as_bits(np.require(values, requirements="CW")), draws, salt, as_bits(out)
-                )
-                return out
-
-            salt, multipliers = noise.salts[place], None
-            if factors and salt:
-                multipliers = _multipliers(draws, np.array([salt]), factors)[:, 0]
-            return make(self.columns[place], swap, multipliers)
-
-        threads = _threads_for((stop - start) * self.shape[1])
-        return in_threads(expanded, range(self.shape[1]), threads)
-
-
+# %% ../../nbs/tabular/04_containers.ipynb #5e3ed3f0
 class PandasTable(_Frame):
     def __init__(self, frame: pd.DataFrame) -> None:
-        super().__init__(frame, [column for _, column in frame.items()])
+        types = frame.dtypes.tolist()
+        plain = list(map(is_plain, types))
+        self.types, self.uniform = types, all(plain) and len(set(types)) == 1
+        columns = list(frame.to_numpy().T) if self.uniform else [c.array for _, c in frame.items()]
+        super().__init__(
+            frame, columns, {i: np.asarray(c) for i, c in enumerate(columns) if plain[i]}
+        )
 
     def bytes(self, noise: Noise) -> float:
         least = 8 * (noise.variant.kept != "1")
-        return 32 + sum(max(least, column.array.nbytes / len(column)) for column in self.columns)
+        return float(32 + sum(max(least, column.nbytes / noise.rows) for column in self.columns))
 
     def is_number(self, column: int) -> bool:
-        return self.columns[column].dtype.kind in "biuf"
+        return self.types[column].kind in "biuf"
 
     def rows(self, noise: Noise, start: int, stop: int) -> pd.DataFrame:
-        index = pd.RangeIndex(start, stop)
-
-        def make(column: pd.Series, swap: Callable[[Array], Array], multipliers: Any) -> Any:
-            if isinstance(column.dtype, np.dtype) and as_bits(column.to_numpy()) is not None:
-                values = swap(column.to_numpy())
-            else:
-                values = column.array.take(swap(np.arange(len(column))))
-                values = pd.Series(values, index, column.dtype, copy=False)
-            if multipliers is None:
-                return values
-            keeps_type = multipliers.dtype == bool or column.dtype.kind == "f"
-            return (
-                (values * multipliers).astype(column.dtype) if keeps_type else values * multipliers
-            )
-
-        columns = dict(enumerate(self._each_column(noise, start, stop, make)))
+        index, columns = pd.RangeIndex(start, stop), {}
+        if self.uniform and noise.variant[1:] == ("1", "1"):
+            block = _swapped(self.blocks[0][1], noise.salts, noise, start, stop)
+            return pd.DataFrame(block.T, index, self.frame.columns, copy=False)
+        for place, (column, values, sources, by) in enumerate(self._parts(noise, start, stop)):
+            dtype = self.types[place]
+            if values is None:
+                values = pd.Series(column.take(sources), index, dtype, copy=False)
+            if by is not None:
+                values = values * by
+                values = values.astype(dtype) if by.dtype == bool or dtype.kind == "f" else values
+            columns[place] = values
         frame = pd.DataFrame(columns, index, copy=False)
         frame.columns = self.frame.columns
         return frame
@@ -195,31 +211,36 @@ class PandasTable(_Frame):
 
 class PolarsTable(_Frame):
     def __init__(self, frame: Any) -> None:
-        super().__init__(frame, frame.get_columns())
+        columns = frame.get_columns()
+        plain = {
+            place: column.to_numpy()
+            for place, column in enumerate(columns)
+            if re.fullmatch(r"(U?Int|Float)(8|16|32|64)", str(column.dtype))
+            and not column.has_nulls()
+        }
+        super().__init__(frame, columns, plain)
 
     def bytes(self, noise: Noise) -> float:
-        return float(32 + 16 * self.shape[1] + self.frame.estimated_size() / self.shape[0])
+        sizes = (8 if self.is_number(place) else 16 for place in range(self.shape[1]))
+        return float(32 + max(sum(sizes), self.frame.estimated_size() / noise.rows))
 
     def is_number(self, column: int) -> bool:
         dtype = self.columns[column].dtype
         return bool(dtype.is_numeric() or dtype.to_python() is bool)
 
     def rows(self, noise: Noise, start: int, stop: int) -> Any:
-        def make(column: Any, swap: Callable[[Array], Array], multipliers: Any) -> Any:
+        columns = []
+        for column, numbers, sources, by in self._parts(noise, start, stop):
             series, dtype = type(column), column.dtype
-            if dtype.is_float() and not column.has_nulls():
-                values = series(column.name, swap(column.to_numpy()), dtype)
-            else:
-                values = column.gather(swap(np.arange(len(column))))
-            if multipliers is None:
-                return values
-            if multipliers.dtype == bool:
-                return (values * series(multipliers.view(np.uint8))).cast(dtype)
-            return (values.cast(float) * series(multipliers)).cast(
-                dtype if dtype.is_float() else float
-            )
-
-        return type(self.frame)(self._each_column(noise, start, stop, make))
+            values = column.gather(sources) if numbers is None else series(column.name, numbers)
+            if by is not None and by.dtype == bool:
+                values = (values * series(by.view(np.uint8))).cast(dtype)
+            elif by is not None:
+                values = (values.cast(float) * series(by)).cast(
+                    dtype if dtype.is_float() else float
+                )
+            columns.append(values)
+        return type(self.frame)(columns)
 
 # %% ../../nbs/tabular/04_containers.ipynb #2c70cdc0
 Table = DenseTable | SparseTable | PandasTable | PolarsTable

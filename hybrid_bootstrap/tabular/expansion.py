@@ -127,7 +127,7 @@ class Expansion:
         if not (rows and columns):
             raise ValueError(f"X is empty: its shape is {self.table.shape}")
         salts = column_salts(self.table.labels, together, protect)
-        for place in np.flatnonzero(salts) if variant != "hybrid" else ():
+        for place in np.flatnonzero(salts).tolist() if variant != "hybrid" else ():
             if not self.table.is_number(place):
                 raise ValueError(
                     f"{variant} multiplies, but column {self.table.labels[place]!r} does not hold "

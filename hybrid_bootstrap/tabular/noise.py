@@ -75,7 +75,8 @@ def column_salts(
             raise ValueError(f"together takes a list of lists of columns; {group!r} is not a list")
         members = find(group)
         salts[members] = salts[members[:1]]
-    salts[find([protect] if isinstance(protect, str | Integral) else protect)] = 0
+    protected: Any = [protect] if isinstance(protect, str | Integral) else protect
+    salts[find(protected)] = 0
     return salts
 
 # %% ../../nbs/tabular/03_noise.ipynb #1e931a45
