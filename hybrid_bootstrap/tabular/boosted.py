@@ -57,7 +57,7 @@ class Coding:
     """Between a table's terms and XGBoost's."""
 
     def __init__(self, rows: Rows) -> None:
-        self.columns, self.sparse = Columns(rows.x), sparse.issparse(rows.x)
+        self.columns, self.sparse = Columns(rows.x, rows.kinds), sparse.issparse(rows.x)
         self.classes = 0 if rows.classes is None else len(rows.classes)
         self.mean = 0 if self.classes else float(rows.y.mean())
         self.spread = 1 if self.classes else float(rows.y.std()) or 1
@@ -75,7 +75,8 @@ class Coding:
                 f"the model was fitted on {'sparse' if self.sparse else 'dense'} rows, and needs the "
                 "same kind: to XGBoost an absent sparse entry is missing, and not zero"
             )
-        return self.columns.codes(x).astype(np.float32, copy=False)
+        codes = self.columns.codes(x).astype(np.float32, copy=False)
+        return sparse.csr_matrix(codes) if self.sparse else codes
 
     def encoded(self, rows: Rows) -> Rows:
         y, weights = (rows.y - self.mean) / self.spread, rows.weights / rows.weights.mean()

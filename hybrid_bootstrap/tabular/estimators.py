@@ -19,7 +19,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .columns import as_rows
+from .columns import as_rows, kinds_of
 from .containers import cores
 from .draws import Array
 from .expansion import check_weights, random_seed
@@ -120,7 +120,7 @@ class _HybridBootstrap(BaseEstimator):
                 f"Input y contains NaN, in {gaps.sum()} rows: leave out rows with no target"
             )
         targets, classes = self._targets(y)
-        return Rows(x, targets, check_weights(sample_weight, len(y)), classes)
+        return Rows(x, targets, check_weights(sample_weight, len(y)), classes, kinds_of(x))
 
     def _learner(self, rows: Rows, seed: int) -> "Boosted | Wrapped":
         factor = None if self.factor == "auto" else check_count("factor", self.factor)

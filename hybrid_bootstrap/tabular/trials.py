@@ -29,6 +29,7 @@ class Rows:
     y: Array
     weights: Array
     classes: Array | None = None
+    kinds: Sequence[str] = ()  # of the columns, if `x` is a frame
 
     def __len__(self) -> int:
         return len(self.y)

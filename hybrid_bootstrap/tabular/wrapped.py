@@ -87,7 +87,9 @@ class Fitted:
 
     def __init__(self, estimator: Any, rows: Rows, noise: dict[str, Any] | None) -> None:
         raw = _reads_raw_columns(estimator)
-        self.encoding = None if raw else Indicators(rows.x, fill=not _takes_gaps(estimator))
+        self.encoding = (
+            None if raw else Indicators(rows.x, rows.kinds, fill=not _takes_gaps(estimator))
+        )
         x, y, weights = rows.x, rows.y, rows.weights
         self.classes, self.seen = rows.classes, np.unique(y) if rows.classes is not None else y[:0]
         if rows.classes is not None:
