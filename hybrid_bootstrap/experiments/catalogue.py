@@ -22,12 +22,19 @@ from hybrid_bootstrap.sections import (
     masks,
     method,
     mlp,
+    mnist_trees,
+    table_ablations,
+    tabular_defaults,
+    tabular_trees,
     training_size,
 )
 from ..trees.specs import spec_from
 
-# %% ../../nbs/experiments/17_catalogue.ipynb #3107addf
-_MODULES = (method, choosing_p, gradients, masks, training_size, benchmarks, mlp, checks)
+# %% ../../nbs/experiments/17_catalogue.ipynb #69844bcd
+_MODULES = (
+    *(method, choosing_p, gradients, masks, training_size, benchmarks, mlp, mnist_trees),
+    *(tabular_trees, checks, table_ablations, tabular_defaults),
+)
 SECTIONS = {module.section.name: module.section for module in _MODULES}
 TRAINING_ORDER = (
     training_size.section.plan("paper"),
@@ -41,6 +48,10 @@ TRAINING_ORDER = (
     mlp.section.plan("paper", {"seeds": 3}),
     choosing_p.section.plan("paper", {"seeds": 3}),
     benchmarks.section.plan("paper"),
+    table_ablations.section.plan("paper"),
+    tabular_defaults.section.plan("paper"),
+    tabular_trees.section.plan("paper"),
+    mnist_trees.section.plan("paper"),
 )
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #2dab10ea
