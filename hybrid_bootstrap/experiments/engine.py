@@ -25,6 +25,7 @@ from .files import atomically
 from .graphs import ReplayedStep, compiled_forward_pass
 from .hardware import device_name, pick_device
 from .records import Record, provenance, thinned
+from .regularisers import is_replayable
 from .specs import BaseSpec, Spec, cost
 from .training import Run
 
@@ -71,12 +72,13 @@ class Lane:
         self.seconds = self.machine_seconds = 0.0
         self.last_turn = self.last_save = time.monotonic()
         self.speeds: deque[float] = deque(maxlen=3 * TURNS_TO_JUDGE)  # shares of the run per second
+        self.step_times: deque[float] = deque(maxlen=1000)
         with self.on_stream():
             self.run = self._resumed(spec, device)
-        self.steps, self.step = 1, None
-        if self.stream:
+        self.steps, self.step = GPU_STEPS_PER_TURN if self.stream else 1, None
+        if self.stream and is_replayable(spec):
             self.run.full_batch_pass = compiled_forward_pass()
-            self.steps, self.step = GPU_STEPS_PER_TURN, ReplayedStep(self.run)
+            self.step = ReplayedStep(self.run)
 
     def on_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self.stream) if self.stream else nullcontext()
@@ -103,7 +105,7 @@ class Lane:
 
     def turn(self, lanes: int = 1) -> float:
         """Advance the run a little, as one of `lanes`. Returns the share of it that this did."""
-        before = self.run.share_done
+        before, started = self.run.share_done, time.process_time()
         if self.stream:
             self.stream.synchronize()  # the host stays at most one turn ahead, so the clock is true
         with self.on_stream():
@@ -113,6 +115,8 @@ class Lane:
         self.seconds += taken
         self.machine_seconds += taken / lanes / self.rules.sharing
         self.speeds.append(share / taken)
+        if share and self.run.device.type == "cpu":
+            self.step_times.append(time.process_time() - started)
         if now - self.last_save > self.rules.checkpoint_seconds and not self.run.finished:
             self.save()
         return share
@@ -137,6 +141,7 @@ class Lane:
                 precision=run.precision,
                 seconds=self.seconds,
                 machine_seconds=self.machine_seconds,
+                step_cpu_seconds=statistics.median(self.step_times) if self.step_times else None,
             )
         else:
             self.save()

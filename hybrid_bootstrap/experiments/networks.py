@@ -14,24 +14,29 @@ import torch
 from torch import Tensor, nn
 
 from .data import DataError
+from .regularisers import regulariser_for
 from .specs import Spec, seed_for
-from ..nn import hybrid_bootstrap, sampled_dropout
 
 # %% ../../nbs/experiments/05_networks.ipynb #ebb3a97b
 class Noise(nn.Module):
-    """The run's regulariser at one place in a network. `share` scales the run's level."""
+    """The run's regulariser at one place in a network. `place` is the paper's shift there."""
 
     level: Tensor
     seed: Tensor
 
-    def __init__(self, spec: Spec, shift: int, share: float = 1, mask: str | None = None) -> None:
+    def __init__(
+        self, spec: Spec, place: int, pixels: bool = False, mask: str | None = None
+    ) -> None:
         super().__init__()
-        self.active = spec.method != "none"
+        regulariser = regulariser_for(spec)
+        self.corrupt = regulariser.apply
+        self.active = spec.method != "none" and not (pixels and spec.places == "hidden")
         self.sampled = spec.sampled
         self.mask = mask or spec.mask
-        self.shift = shift if spec.method == "hybrid" else None
-        self.register_buffer("level", torch.tensor(spec.level * share))
-        self.register_buffer("seed", torch.tensor(seed_for(spec, "masks", shift)))
+        shift = {"fixed": place, "shared": 1, "random": None}[spec.partners]
+        self.shift = shift if regulariser.borrows else None
+        self.register_buffer("level", torch.tensor(spec.level / 2 if pixels else spec.level))
+        self.register_buffer("seed", torch.tensor(seed_for(spec, "masks", place)))
 
     def options(self) -> dict[str, Any]:
         """The arguments for the library's functions."""
@@ -39,15 +44,11 @@ class Noise(nn.Module):
         return options if self.shift is None else options | {"shift": self.shift}
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.active):
-            return x
-        if self.shift is None:
-            return sampled_dropout(x, **self.options())
-        return hybrid_bootstrap(x, **self.options())
+        return self.corrupt(x, **self.options()) if self.training and self.active else x
 
 
 def noise_layers(network: nn.Sequential) -> list[Noise]:
-    return [layer for layer in network if isinstance(layer, Noise)]
+    return [layer for layer in network.modules() if isinstance(layer, Noise)]
 
 
 def next_masks(network: nn.Sequential) -> None:
@@ -64,7 +65,7 @@ def small_cnn(spec: Spec, shape: Shape, classes: int) -> nn.Sequential:
     if min(height, width) < 1:
         raise DataError(f"the small CNN needs images of 28x28 or more, not {shape[1]}x{shape[2]}")
     return nn.Sequential(
-        *(Noise(spec, 1, share=0.5), nn.Conv2d(channels, w, 5), nn.ReLU()),
+        *(Noise(spec, 1, pixels=True), nn.Conv2d(channels, w, 5), nn.ReLU()),
         *(Noise(spec, 2), nn.Conv2d(w, w, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(Noise(spec, 3), nn.Conv2d(w, w, 5), nn.ReLU()),
         *(Noise(spec, 4), nn.Conv2d(w, w, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
@@ -75,7 +76,7 @@ def small_cnn(spec: Spec, shape: Shape, classes: int) -> nn.Sequential:
 def mlp(spec: Spec, shape: Shape, classes: int) -> nn.Sequential:
     pixels, w = shape[0] * shape[1] * shape[2], spec.width
     return nn.Sequential(
-        *(nn.Flatten(), Noise(spec, 1, share=0.5), nn.Linear(pixels, w), nn.ReLU()),
+        *(nn.Flatten(), Noise(spec, 1, pixels=True), nn.Linear(pixels, w), nn.ReLU()),
         *(Noise(spec, 2), nn.Linear(w, w), nn.ReLU()),
         nn.Linear(w, classes),
     )
@@ -92,12 +93,13 @@ def _convolution(before: int, after: int, size: int = 3, stride: int = 1) -> nn.
 class Block(nn.Module):
     """A pre-activation residual block; a junction if it is given a stride."""
 
-    def __init__(self, before: int, after: int, stride: int | None = None) -> None:
+    def __init__(self, before: int, after: int, stride: int | None, noise: Noise | None) -> None:
         super().__init__()
         self.activation = _activation(before)
         self.body = nn.Sequential(
             _convolution(before, after, 3, stride or 1),
             _activation(after),
+            *([] if noise is None else [noise]),
             _convolution(after, after),
         )
         self.skip = None if stride is None else _convolution(before, after, 1, stride)
@@ -108,13 +110,15 @@ class Block(nn.Module):
 
 
 def wide_resnet(spec: Spec, shape: Shape, classes: int) -> nn.Sequential:
-    before = spec.width
+    before, inside = spec.width, spec.places == "inside"
     layers: list[nn.Module] = [_convolution(shape[0], before)]
     for stage, stride in enumerate((1, 2, 2)):
         width = spec.width * 2**stage
-        layers += [Noise(spec, shift=stage + 1), Block(before, width, stride)]
-        layers += [Block(width, width) for _ in range(3)]
-        before = width
+        layers += [] if inside else [Noise(spec, stage + 1)]
+        for block in range(4):
+            noise = Noise(spec, 4 * stage + block + 1) if inside else None
+            layers.append(Block(before, width, None if block else stride, noise))
+            before = width
     head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, classes, bias=False))
     return nn.Sequential(*layers, _activation(before), *head)
 

@@ -50,8 +50,10 @@ WRN_SCHEDULE = Schedule(360, _cut_by_five(0, 61, 121, 181, 241, 301))
 PROTOCOL = 1
 CHOICES = {
     "network": ("cnn", "mlp", "wrn"),
-    "method": ("hybrid", "dropout", "none"),
     "mask": ("basic", "grid", "channel"),
+    "partners": ("fixed", "shared", "random"),
+    "places": ("usual", "hidden", "inside"),
+    "mixing": ("none", "mixup", "cutmix"),
     "precision": ("auto", "float32", "bfloat16"),
 }
 _COUNTS = ("per_class", "repeats", "test_per_class", "width", "epochs", "batch_size")
@@ -103,15 +105,21 @@ class Spec(BaseSpec):
     # Data
     repeats: int = 1  # copies of the training set in an epoch
     augment: bool = False  # flips and shifts
+    max_shift: int = 0  # shift by up to so many pixels along each axis, without flips
+    subset: int = 0  # 0: the first `per_class` images of each class; 1: the next so many; ...
     # Network
     network: str = "cnn"
     width: int = 32  # filters, or units of a hidden layer
     sphered: bool = False
     # Regulariser
-    method: str = "none"
+    method: str = "none"  # a row of the table of regularisers
     level: float = 0.0  # u if sampled, else p
     sampled: bool = True
     mask: str = "basic"
+    partners: str = "fixed"  # a shift for each layer, one for all layers, or a new one at each call
+    places: str = "usual"  # or only on hidden layers, or inside the ResNet's blocks
+    mixing: str = "none"
+    alpha: float = 1.0  # of mixup or CutMix
     # Optimiser
     epochs: int = S2000.epochs
     stages: tuple[Stage, ...] = S2000.stages
@@ -122,6 +130,8 @@ class Spec(BaseSpec):
     # Measurements
     curve_points: int = 1  # evaluations, log-spaced and ending at the last epoch
     holdout: bool = False  # also evaluate on the training images that were left out
+    validation_per_class: int = 0  # evaluate on the last training images, and not on the test set
+    calibration: bool = False
     correlations: bool = False
     feature_maps: bool = False
     gradient_probes: int = 0  # per epoch
@@ -134,8 +144,21 @@ class Spec(BaseSpec):
                 raise UserError(f"{name} must be at least 1, not {count}")
         if not 0 <= self.level <= 1:
             raise UserError(f"a level must lie between 0 and 1, not {self.level}")
+        for name in ("max_shift", "subset", "validation_per_class"):
+            if (count := getattr(self, name)) < 0:
+                raise UserError(f"{name} must be at least 0, not {count}")
+        if not self.alpha > 0:
+            raise UserError(f"alpha must be above 0, not {self.alpha}")
+        if self.places == "inside" and self.network != "wrn":
+            raise UserError(f"only the wrn has blocks to put noise inside, not the {self.network}")
+        if self.augment and self.max_shift:
+            raise UserError("augment has shifts of its own: leave max_shift at 0")
+        as_in_paper = (self.method, self.partners, self.places) == ("hybrid", "fixed", "usual")
+        if self.gradient_probes and not as_in_paper:
+            raise UserError("gradient probes need the hybrid bootstrap as the paper has it")
         # Equal specs must have equal names, also after a round trip through JSON.
         object.__setattr__(self, "level", float(self.level))
+        object.__setattr__(self, "alpha", float(self.alpha))
         object.__setattr__(self, "stages", tuple(Stage(*stage) for stage in self.stages))
 
     @property
@@ -148,7 +171,7 @@ class Spec(BaseSpec):
 # %% ../../nbs/experiments/02_specs.ipynb #20aca6aa
 _NOT_TRAINING = (
     *("test_per_class", "curve_points", "holdout", "correlations", "feature_maps"),
-    *("gradient_probes", "precision"),
+    *("gradient_probes", "precision", "validation_per_class", "calibration"),
 )
 
 
