@@ -18,6 +18,7 @@ from hybrid_bootstrap.sections import (
     benchmarks,
     checks,
     choosing_p,
+    fair_comparison,
     gradients,
     masks,
     method,
@@ -27,7 +28,17 @@ from hybrid_bootstrap.sections import (
 from ..trees.specs import spec_from
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #3107addf
-_MODULES = (method, choosing_p, gradients, masks, training_size, benchmarks, mlp, checks)
+_MODULES = (
+    method,
+    choosing_p,
+    gradients,
+    masks,
+    training_size,
+    benchmarks,
+    mlp,
+    checks,
+    fair_comparison,
+)
 SECTIONS = {module.section.name: module.section for module in _MODULES}
 TRAINING_ORDER = (
     training_size.section.plan("paper"),
