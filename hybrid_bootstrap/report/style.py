@@ -21,6 +21,10 @@ NAMES = {
     "hybrid": "hybrid bootstrap",
     "dropout": "dropout",
     "none": "no regulariser",
+    "sampled-dropout": "sampled dropout",
+    "channel-dropout": "channel dropout",
+    "dropblock": "DropBlock",
+    "cutmix": "CutMix",
     "basic": "basic",
     "grid": "spatial grid",
     "channel": "channel",
@@ -29,11 +33,20 @@ COLOURS = {
     "hybrid": "#0072B2",
     "dropout": "#D55E00",
     "none": "#555555",
+    "sampled-dropout": "#E69F00",
     "basic": "#009E73",
     "grid": "#CC79A7",
     "channel": "#E69F00",
 }
-MARKERS = {"hybrid": "o", "dropout": "s", "none": "^", "basic": "o", "grid": "s", "channel": "^"}
+MARKERS = {
+    "hybrid": "o",
+    "dropout": "s",
+    "none": "^",
+    "basic": "o",
+    "grid": "s",
+    "channel": "^",
+    "sampled-dropout": "D",
+}
 _SETTINGS = {
     "figure.dpi": 100,
     "font.size": 8.5,
