@@ -15,6 +15,7 @@ from .plans import PROFILES, Plan, Settings, known_plans
 from .records import Record, Store
 from .specs import cost
 from hybrid_bootstrap.sections import (
+    ablations,
     benchmarks,
     checks,
     choosing_p,
@@ -37,6 +38,7 @@ _MODULES = (
     benchmarks,
     mlp,
     checks,
+    ablations,
     fair_comparison,
 )
 SECTIONS = {module.section.name: module.section for module in _MODULES}
