@@ -664,6 +664,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'hybrid_bootstrap/sections/ablations.py'),
                                                      'hybrid_bootstrap.sections.ablations.arm': ( 'sections/ablations.html#arm',
                                                                                                   'hybrid_bootstrap/sections/ablations.py'),
+                                                     'hybrid_bootstrap.sections.ablations.early_loss': ( 'sections/ablations.html#early_loss',
+                                                                                                         'hybrid_bootstrap/sections/ablations.py'),
                                                      'hybrid_bootstrap.sections.ablations.runs': ( 'sections/ablations.html#runs',
                                                                                                    'hybrid_bootstrap/sections/ablations.py'),
                                                      'hybrid_bootstrap.sections.ablations.variants': ( 'sections/ablations.html#variants',

@@ -20,6 +20,11 @@ KINDS = {
     "fixed channel": {"mask": "channel", "sampled": False, "level": 0.2},
     "mlp": {"network": "mlp", "width": 16, "weight_decay": 1e-3},
     "wrn": {"network": "wrn", "width": 2, "mask": "grid", "augment": True, "nesterov": True},
+    "random partners, shifts": {"partners": "random", "max_shift": 2},
+}
+EAGER = {
+    "dropblock, cutmix": {"method": "dropblock", "sampled": False, "mixing": "cutmix"},
+    "mixup": {"mixing": "mixup"},
 }
 pytestmark = pytest.mark.usefixtures("private")
 
@@ -34,14 +39,14 @@ def measured(outcome):
     return {key: value for key, value in outcome.record.items() if key != "provenance"}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS | EAGER)
 @pytest.mark.parametrize(
     ("precision", "in_loss", "in_weights"), [("float32", 1e-4, 0.1), ("bfloat16", 0.02, 0.5)]
 )
 def test_the_engine_agrees_with_the_plain_loop_step_by_step(
     tiny, drift, kind, precision, in_loss, in_weights
 ):
-    spec = tiny(precision=precision, **KINDS[kind])
+    spec = tiny(precision=precision, **(KINDS | EAGER)[kind])
     run = Run(spec, CPU)
     network = build_network(spec, run.data.shape, run.data.classes)
     compare = drift(network)

@@ -67,3 +67,19 @@ def test_a_run_is_the_same_alone_among_sixteen_and_resumed(tiny, tmp_path):
         assert record["metrics"]["test_loss"] == pytest.approx(
             alone.record["metrics"]["test_loss"], rel=1e-3
         )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"mixing": "cutmix"}, {"method": "dropblock", "sampled": False}, {"method": "beta-1"}],
+)
+def test_an_eager_run_is_the_same_beside_graphs_and_resumed(tiny, tmp_path, fields):
+    spec, rules = tiny(12, width=8, precision="float32", **fields), Rules(tmp_path)
+    assert Lane(spec, CUDA, rules).step is None
+    (alone,) = train_in_lanes([spec], rules)
+    list(train_in_lanes([spec], replace(rules, deadline=0)))
+    crowd = [spec, *(tiny(12, width=8, seed=seed) for seed in range(3))]
+    together = {outcome.spec: outcome.record for outcome in train_in_lanes(crowd, rules, lanes=4)}
+    assert together[spec]["metrics"]["test_loss"] == pytest.approx(
+        alone.record["metrics"]["test_loss"], rel=1e-3
+    )

@@ -46,7 +46,7 @@ def steps(spec):
         ("masks", 94, 1_488_000 + 16_000),
         ("training-size", 20, 528_000),
         ("benchmarks", 8, 1_182_240),
-        ("mlp", 2, 236_000),
+        ("mlp", 4, 2 * 236_000),  # the original's two arms, and our two
     ],
 )
 def test_runs_and_steps(section, runs, total):

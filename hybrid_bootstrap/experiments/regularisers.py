@@ -32,7 +32,7 @@ def beta_hybrid(x: Tensor, a: float, u: Tensor, mask: str, shift: int = 0, **_: 
     """The hybrid bootstrap with levels from the Beta(a, b) whose mean is u / 2."""
     if (mean := float(u) / 2) == 0 or len(x) < 2:
         return x
-    _, *coins = mask_shape(x.shape, make_recipe(u, None, mask, None, 0, 1))
+    coins = mask_shape(x.shape, make_recipe(u, None, mask, None, 0, 1))[1:]
     levels = torch.distributions.Beta(a, a / mean - a).sample((len(x), *[1] * len(coins)))
     uniform = torch.empty_like(x[(slice(None), *map(slice, coins))], dtype=torch.float32).uniform_()
     ahead = (shift - 1) % (len(x) - 1) if shift else int(torch.randint(len(x) - 1, ()))

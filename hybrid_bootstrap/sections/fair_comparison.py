@@ -17,8 +17,6 @@ from ..experiments.plans import Section, Stages
 from ..experiments.records import Record
 from ..experiments.specs import BaseSpec, Schedule, Spec, Stage
 
-# IMPORTS
-
 # %% ../../nbs/sections/fair-comparison.ipynb #20ed3232
 class Contender(NamedTuple):
     knob: str  # a field of the spec, or "rate". Two with different knobs can be combined
@@ -133,6 +131,7 @@ def runs(
     pairs: int = 2,
     width: int = 32,
     epochs: int = 120,
+    per_epoch: int = 100,  # examples of each class in an epoch; fewer images are repeated
     batch_size: int = 50,
     validation_per_class: int = 100,
     test_per_class: int | None = None,
@@ -145,7 +144,7 @@ def runs(
         Spec(
             dataset,
             per_class=n,
-            repeats=math.ceil(100 / n),
+            repeats=math.ceil(per_epoch / n),
             width=width,
             epochs=epochs,
             stages=_stages(0.01, epochs),
@@ -164,6 +163,7 @@ def runs(
         for seed in range(1, seeds + 1)
         for trial in alone + combined
     ]
+    return None
 
 
 section = Section(
@@ -176,7 +176,7 @@ section = Section(
             "rivals": ("mixup", "shifts"),
             "width": 2,
             "epochs": 1,
-            "batch_size": 250,
+            "per_epoch": 2,
             "validation_per_class": 5,
             "test_per_class": 10,
             "seeds": 2,

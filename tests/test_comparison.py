@@ -1,0 +1,193 @@
+"""The rivals, the variants, and the rules that keep their comparison fair."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hybrid_bootstrap.experiments.batches import Batches, training_and_validation
+from hybrid_bootstrap.experiments.engine import Lane, Rules, train_in_lanes
+from hybrid_bootstrap.experiments.files import UserError
+from hybrid_bootstrap.experiments.networks import Block, build_network, noise_layers
+from hybrid_bootstrap.experiments.regularisers import (
+    REGULARISERS,
+    Regulariser,
+    beta_hybrid,
+    is_replayable,
+    step_randomness,
+)
+from hybrid_bootstrap.experiments.specs import Spec
+from hybrid_bootstrap.experiments.training import Run
+from hybrid_bootstrap.nn import hybrid_bootstrap
+from hybrid_bootstrap.sections import ablations, choosing_p
+from hybrid_bootstrap.sections import fair_comparison as fair
+
+CPU = torch.device("cpu")
+EAGER = {
+    name: {"method": name, "sampled": "u" in regulariser.levels}
+    for name, regulariser in REGULARISERS.items()
+    if not regulariser.replayable
+} | {name: {"mixing": name, "max_shift": 2} for name in ("mixup", "cutmix")}
+pytestmark = pytest.mark.usefixtures("private")
+
+
+@pytest.mark.parametrize("name", EAGER)
+def test_an_eager_run_resumes_exactly_and_leaves_the_global_generator_alone(tiny, tmp_path, name):
+    spec = tiny(2, calibration=True, **EAGER[name])
+    assert not is_replayable(spec)
+    torch.manual_seed(0)
+    (unbroken,) = train_in_lanes([spec], Rules(tmp_path))
+    killed = Lane(spec, CPU, Rules(tmp_path, checkpoint_seconds=0))
+    state = torch.manual_seed(1).get_state()
+    for _ in range(4):
+        killed.turn()
+    assert torch.equal(torch.get_rng_state(), state)
+    (resumed,) = train_in_lanes([spec], Rules(tmp_path))
+    assert resumed.record["metrics"] == unbroken.record["metrics"] != {}
+    assert resumed.record["provenance"]["step_cpu_seconds"] > 0
+
+
+def test_each_step_has_randomness_of_its_own(tiny):
+    def drawn(seed, epoch, position):
+        with step_randomness(tiny(mixing="mixup", seed=seed), CPU, epoch, position):
+            return torch.rand(()).item()
+
+    assert len({drawn(0, 0, 0), drawn(0, 0, 32), drawn(0, 1, 0), drawn(1, 0, 0)}) == 4
+
+
+def test_a_new_regulariser_needs_only_its_row(tiny, monkeypatch):
+    levels = []
+
+    def gaussian(x, u, **_):
+        levels.append(u.item())
+        return x + u * torch.randn_like(x)
+
+    monkeypatch.setitem(REGULARISERS, "gaussian", Regulariser(gaussian, levels=("u",)))
+    Run(tiny(method="gaussian"), CPU).advance()
+    assert levels == pytest.approx([0.2, 0.4, 0.4, 0.4, 0.4])
+
+
+@pytest.mark.parametrize("shift", [1, 3, 9])
+def test_beta_levels_keep_the_librarys_partner_and_mask_shape(shift):
+    torch.manual_seed(0)
+    x = torch.arange(5.0).view(5, 1, 1, 1).expand(5, 3, 30, 30)
+    noisy = beta_hybrid(x, 4, torch.tensor(1.0), "grid", shift)
+    assert ((noisy == x) | (noisy == hybrid_bootstrap(x, p=1, shift=shift))).all()
+    assert (noisy != x).any()
+    assert (noisy == noisy[:, :1]).all()
+
+
+def test_partners_and_places(tiny):
+    def network(**fields):
+        return build_network(tiny(**fields), (1, 28, 28), 10)
+
+    assert [layer.shift for layer in noise_layers(network(partners="shared"))] == [1] * 5
+    assert all("shift" not in n.options() for n in noise_layers(network(partners="random")))
+    assert [n.active for n in noise_layers(network(places="hidden"))] == [False] + [True] * 4
+    resnet = network(network="wrn", places="inside")
+    assert [len(noise_layers(block)) for block in resnet if isinstance(block, Block)] == [1] * 12
+    assert len({layer.seed.item() for layer in noise_layers(resnet)}) == 12
+
+
+def test_shifts_reach_their_limit_and_never_flip(tiny):
+    rows = Batches(tiny(max_shift=2), CPU).epoch(0)
+    assert rows[:, 1:3].unique().tolist() == [-2, -1, 0, 1, 2]
+    assert not rows[:, 3].any()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_subsets_and_validation_images_never_overlap(seed):
+    random = np.random.default_rng(seed)
+    labels = random.permutation(np.repeat(range(4), random.integers(17, 30, 4)))
+    spec, uses = Spec(per_class=3, validation_per_class=5), np.zeros(len(labels))
+    for subset in range(4):
+        train, validation = training_and_validation(labels, replace(spec, subset=subset))
+        assert np.bincount(labels[train]).tolist() == [3] * 4
+        uses += train
+    assert np.bincount(labels[validation]).tolist() == [5] * 4
+    assert (uses + validation).max() == 1
+    with pytest.raises(UserError, match="fewer than the 35"):
+        training_and_validation(labels, replace(spec, subset=9))
+
+
+def test_a_trial_does_not_load_the_test_set(tiny):
+    assert set(Batches(tiny(validation_per_class=3), CPU).images) == {"train", "validation"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"method": "dropuot"}, "unknown method"),
+        ({"method": "dropblock"}, "sampled=False"),
+        ({"places": "inside"}, "only the wrn"),
+        ({"alpha": 0}, "alpha must be above 0"),
+        ({"max_shift": 28}, "cannot shift"),
+        ({"max_shift": 1, "augment": True}, "shifts of its own"),
+        ({"subset": -1}, "at least 0"),
+        ({"subset": 1, "per_class": None}, "no subset 1"),
+        ({"partners": "random", "gradient_probes": 1}, "gradient probes"),
+    ],
+)
+def test_a_senseless_run_is_refused(tiny, fields, message):
+    with pytest.raises(UserError, match=message):
+        Run(tiny(**fields), CPU)
+
+
+def played(error_of, **settings):
+    """The trials and the final specs of a comparison whose validation errors are made up."""
+    stages, trials = fair.runs(("mnist",), (10,), **settings), []
+    specs = next(stages)
+    while specs[0].validation_per_class:
+        errors = [error_of(fair.settings_of(spec.as_dict())) for spec in specs]
+        metrics = [
+            {} if e is None else {"validation_error": e, "validation_loss": 1} for e in errors
+        ]
+        trials += [spec.as_dict() | own for spec, own in zip(specs, metrics, strict=True)]
+        specs = stages.send([{"metrics": own} for own in metrics])
+    return trials, specs
+
+
+@pytest.mark.parametrize("best", range(7))
+def test_five_trials_find_any_rung_and_final_runs_are_fresh_and_paired(best):
+    def error_of(recipe):
+        return sum(abs(fair.CONTENDERS[n].ladder.index(v) - best) for n, v in recipe.items())
+
+    trials, finals = played(error_of, seeds=3)
+    counts = Counter(map(fair.arm, trials))
+    assert set(counts.values()) == {5}
+    assert len(counts) == len(fair.CONTENDERS) + 3
+    assert {trial["subset"] for trial in trials} == {0}
+    assert all(error_of(fair.settings_of(spec.as_dict())) == 0 for spec in finals)
+    assert Counter((fair.arm(s.as_dict()), s.seed, s.subset) for s in finals) == {
+        (recipe, seed, seed): 1 for recipe in counts for seed in (1, 2, 3)
+    }
+
+
+def test_combinations_meet_combinations_and_a_diverged_trial_never_wins():
+    gains = {"dropblock": 9, "mixup": 8, "cutmix": 7, "shifts": 6, "hybrid": 1}
+
+    def error_of(recipe):
+        diverged = recipe.get("mixup", 0) >= 1
+        return None if diverged else 50 - sum(gains.get(name, 0) for name in recipe)
+
+    trials, finals = played(error_of)
+    combined = {fair.arm(trial) for trial in trials} - set(fair.CONTENDERS)
+    assert combined == {"hybrid + mixup", "dropblock + mixup", "mixup + shifts"}
+    assert fair.finalists(trials) == ("hybrid + mixup", "dropblock + mixup")
+    assert all(spec.alpha < 1 for spec in finals if spec.mixing == "mixup")
+
+
+def test_each_variant_changes_one_field_of_a_run_of_figure_3():
+    arms = {ablations.arm(spec.as_dict()): spec for spec in ablations.runs(seeds=1)}
+    assert arms[ablations.REFERENCE] in choosing_p.runs()
+    reference = replace(arms[ablations.REFERENCE], curve_points=1).as_dict()
+    for name in ablations.variants(1500):
+        assert len(arms[name].as_dict().items() - reference.items()) == 1
+
+    def step_lengths(name):
+        return [rate / (1 - momentum) for _, rate, momentum in arms[name].stages]
+
+    same = step_lengths("momentum 0.9, same steps")
+    assert same == pytest.approx(step_lengths(ablations.REFERENCE))
