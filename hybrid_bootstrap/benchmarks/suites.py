@@ -14,8 +14,8 @@ from tabulate import tabulate
 
 from ..experiments.records import Record, Store, provenance, thinned, write_sealed
 
-# %% ../../nbs/benchmarks/04_suites.ipynb #39b19f07
-SUITES = ("layers", "engine")
+# %% ../../nbs/benchmarks/04_suites.ipynb #9f8a217f
+SUITES = ("layers", "engine", "tabular", "accuracy")
 
 
 def run_suite(name: str) -> Record:
@@ -51,9 +51,10 @@ def as_markdown(record: Record) -> str:
         verdict = (
             f"{target:.3g}x, {'met' if row['speedup'] >= target else 'MISSED'}" if target else ""
         )
-        timing = [row["method"], duration(row["seconds"]), f"{row['speedup']:.2f}x", verdict]
+        value = duration(row["seconds"]) if row["seconds"] else f"{row['amount']:.4g} {row['unit']}"
+        timing = [row["method"], value.strip(), f"{row['speedup']:.2f}x", verdict]
         lines.append([row["case"] if row["case"] != case else "", *timing])
         case = row["case"]
     where = f"{facts['device']}, {facts['threads']} threads, torch {facts['versions']['torch']}:"
-    table = tabulate(lines, ["Case", "Method", "Time", "Speed", "Target"], "github")
+    table = tabulate(lines, ["Case", "Method", "Measured", "Gain", "Target"], "github")
     return f"{where}\n\n{table}"

@@ -16,23 +16,39 @@ import torch
 # %% ../../nbs/benchmarks/01_timing.ipynb #4b8ecc0e
 @dataclass(frozen=True)
 class Timing:
-    """One method's time on one case. `speedup` and `target` are relative to the baseline."""
+    """One method's time on one case, or its `amount` of memory or loss.
+
+    `speedup` and `target` are the baseline's figure divided by this one, so more is better.
+    """
 
     case: str
     method: str
-    seconds: float
+    seconds: float | None
     speedup: float
     target: float | None = None
+    amount: float | None = None
+    unit: str = "s"
 
 
 def against_baseline(
-    case: str, seconds: Mapping[str, float], targets: Mapping[str, float] | None = None
+    case: str,
+    values: Mapping[str, float],
+    targets: Mapping[str, float] | None = None,
+    unit: str = "s",
 ) -> list[Timing]:
-    """The rows of one case. The first method in `seconds` is the baseline."""
-    baseline = next(iter(seconds.values()))
+    """The rows of one case. The first method in `values` is the baseline."""
+    baseline = next(iter(values.values()))
     return [
-        Timing(case, method, taken, baseline / taken, (targets or {}).get(method))
-        for method, taken in seconds.items()
+        Timing(
+            case,
+            method,
+            seconds=value if unit == "s" else None,
+            speedup=baseline / value,
+            target=(targets or {}).get(method),
+            amount=None if unit == "s" else value,
+            unit=unit,
+        )
+        for method, value in values.items()
     ]
 
 # %% ../../nbs/benchmarks/01_timing.ipynb #2ac181ad

@@ -15,9 +15,11 @@ from .plans import PROFILES, Plan, Settings, known_plans
 from .records import Record, Store
 from .specs import cost
 from hybrid_bootstrap.sections import (
+    ablations,
     benchmarks,
     checks,
     choosing_p,
+    fair_comparison,
     gradients,
     masks,
     method,
@@ -33,7 +35,7 @@ from ..trees.specs import spec_from
 # %% ../../nbs/experiments/17_catalogue.ipynb #69844bcd
 _MODULES = (
     *(method, choosing_p, gradients, masks, training_size, benchmarks, mlp, mnist_trees),
-    *(tabular_trees, checks, table_ablations, tabular_defaults),
+    *(tabular_trees, checks, ablations, table_ablations, fair_comparison, tabular_defaults),
 )
 SECTIONS = {module.section.name: module.section for module in _MODULES}
 TRAINING_ORDER = (
@@ -43,6 +45,8 @@ TRAINING_ORDER = (
     masks.section.plan("paper"),
     gradients.section.plan("paper"),
     benchmarks.section.plan("reduced"),
+    fair_comparison.section.plan("paper"),
+    ablations.section.plan("paper"),
     checks.section.plan("paper"),
     training_size.section.plan("paper", {"seeds": 5}),
     mlp.section.plan("paper", {"seeds": 3}),
