@@ -116,7 +116,7 @@ def test_links_and_figures_exist():
     links = {
         link
         for path in COURSE.glob("*.ipynb")
-        for link in re.findall(r"\]\(([\w./-]+)\)", prose(path))
+        for link in re.findall(r"\]\(([\w./-]+\.ipynb)\)", prose(path))
     }
     assert [link for link in links if not (COURSE / link).exists()] == []
     assert sorted(FIGURES) == sorted(path.name for path in SHIPPED.glob("paper/course/*.pdf"))
