@@ -77,7 +77,7 @@ def test_a_lesson_and_its_solutions_hold_on_another_seed(path, private):
         (5, {"budgets": [0.001], "degree": 4}, "no budget helped"),
         (8, {"wide": 20}, "n < wide"),
         (9, {"factor": 1}, "raise factor"),
-        (11, {"dataset": "iris"}, "breast_cancer, digits and wine"),
+        (11, {"dataset": "iris"}, "breast_cancer and digits"),
         (11, {"labels_per_class": [500]}, "lower labels_per_class"),
     ],
 )
