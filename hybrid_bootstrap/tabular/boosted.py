@@ -8,6 +8,7 @@ __all__ = ['PLAIN', 'DEEP', 'MIDDLE', 'SHALLOW', 'MOST_ROUNDS', 'CELLS', 'Coding
 # %% ../../nbs/tabular/10_boosted.ipynb #daf37972
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ DEEP, MIDDLE, SHALLOW = _settings(
     (2, 0.1, 1, 0.5, 0.002, 0.001, 64, 128),
 )
 MOST_ROUNDS = 900
-CELLS = {"one level": 2e5, "search": 5e5, "final": 1.2e6}  # of an expansion
+CELLS = {"one level": 2e5, "search": 5e5, "final": 1e6}  # of an expansion
 
 # %% ../../nbs/tabular/10_boosted.ipynb #702c7153
 class Coding:
@@ -139,8 +140,8 @@ class Boosted:
             params, data = self._start(coding, train, trial, copies, number, threads=1)
             held = xgb.DMatrix(held, feature_types=coding.types, enable_categorical=True, nthread=1)
             running.append((coding, xgb.Booster(params, [data, held]), data, held))
-        best, done = None, 0
-        while best is None or done < min(1.4 * (best.rounds or 0) + 15, MOST_ROUNDS / self.haste):
+        best, done, most = None, 0, MOST_ROUNDS / self.haste / (2 if trial.u else 1)
+        while best is None or done < min(1.4 * (best.rounds or 0) + 15, most):
             rounds, predictions = range(done, max(done + 3, int(1.15 * done))), []
             for coding, booster, data, held in running:
                 for index in rounds:
@@ -160,15 +161,21 @@ class Boosted:
             encoded.append((coding, coding.encoded(train), coding.features(held.x)))
         copies = self.copies("search" if len(levels) > 1 else "one level")
 
-        def validate(candidates: list[tuple[float, dict[str, Any]]]) -> list[Trial]:
-            trials = [Trial(u, s | {"eta": round(s["eta"] * self.haste, 3)}) for u, s in candidates]
-            return in_threads(
-                lambda trial: self._validate(trial, encoded, folds.held_out, copies),
-                trials,
-                self.threads,
+        noisy = sorted((u for u in levels if u), reverse=True)
+        stride = 2 if noisy and len(levels) == 1 and self.haste < 2 else 1
+
+        def attempt(candidate: tuple[float, dict[str, Any]]) -> Trial:
+            u, settings = candidate
+            rate = round(settings["eta"] * self.haste, 3)
+            hurried = Trial(u, settings | {"eta": stride * rate})
+            found = self._validate(hurried, encoded, folds.held_out, copies)
+            return replace(
+                found, params=settings | {"eta": rate}, rounds=stride * (found.rounds or 0)
             )
 
-        noisy = sorted((u for u in levels if u), reverse=True)
+        def validate(candidates: list[tuple[float, dict[str, Any]]]) -> list[Trial]:
+            return in_threads(attempt, candidates, self.threads)
+
         if len(levels) == 1:
             return validate([(levels[0], s) for s in ((MIDDLE, SHALLOW) if noisy else PLAIN)])
         trials = validate([(u, MIDDLE) for u in noisy] + [(0.0, s) for s in PLAIN if 0 in levels])
