@@ -19,6 +19,7 @@ from hybrid_bootstrap.sections import (
     benchmarks,
     checks,
     choosing_p,
+    claims,
     fair_comparison,
     gradients,
     masks,
@@ -35,7 +36,7 @@ from ..trees.specs import spec_from
 # %% ../../nbs/experiments/17_catalogue.ipynb #69844bcd
 _MODULES = (
     *(method, choosing_p, gradients, masks, training_size, benchmarks, mlp, mnist_trees),
-    *(tabular_trees, checks, ablations, table_ablations, fair_comparison, tabular_defaults),
+    *(tabular_trees, checks, ablations, table_ablations, fair_comparison, tabular_defaults, claims),
 )
 SECTIONS = {module.section.name: module.section for module in _MODULES}
 TRAINING_ORDER = (

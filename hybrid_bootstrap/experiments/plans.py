@@ -68,6 +68,10 @@ class Section:
     def defaults(self) -> Settings:
         return {name: p.default for name, p in inspect.signature(self.runs).parameters.items()}
 
+    @cached_property
+    def paper_runs(self) -> list[BaseSpec]:
+        return self.plan("paper").specs
+
     def settings(self, profile: str) -> dict[str, Any]:
         return {**self.defaults, **self.profiles[profile]}
 
@@ -145,6 +149,10 @@ class Plan:
     def is_custom(self) -> bool:
         return bool(self.changes or self.digests)
 
+    @property
+    def is_full_scale(self) -> bool:
+        return set(self.section.paper_runs) <= set(self.specs)
+
     def missing(self, store: Store) -> list[BaseSpec]:
         return [spec for spec in self.runs_in(store) if store.get(spec) is None]
 
@@ -187,14 +195,13 @@ def known_plans(section: Section, store: Store, extra: Iterable[Plan] = ()) -> l
 
 def fullest_plan(section: Section, store: Store) -> Plan | None:
     """The fullest plan of a section whose runs are all recorded."""
-    paper = set(section.plan("paper").specs)
 
     def data(specs: Iterable[BaseSpec]) -> set[tuple[str, str]]:
         return {(spec.dataset, spec.data_digest) for spec in specs}
 
     def fullness(plan: Plan) -> tuple[bool, bool, float, int]:
-        same_data, work = data(plan.specs) == data(paper), sum(map(cost, plan.specs))
-        return paper <= set(plan.specs), same_data, work, PROFILES.index(plan.profile)
+        same_data, work = data(plan.specs) == data(section.paper_runs), sum(map(cost, plan.specs))
+        return plan.is_full_scale, same_data, work, PROFILES.index(plan.profile)
 
     plans = sorted(known_plans(section, store), key=fullness, reverse=True)
     return next((plan for plan in plans if not plan.missing(store)), None)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['latex', 'describe', 'Study']
 
-# %% ../../nbs/report/04_study.ipynb #72261892
+# %% ../../nbs/report/04_study.ipynb #552fd1d6
 import html
 import io
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,7 @@ class Study:
     ) -> None:
         self.out, store = workspace(None if out is None else str(out), profile)
         changes = {name: value for name, value in settings.items() if value is not None}
+        self.store = store
         self.plan = _chosen_plan(section, profile, changes, store)
         found = [located for spec in self.plan.runs_in(store) if (located := store.locate(spec))]
         records = [record for _, record in found]
@@ -116,8 +118,18 @@ class Study:
         heading = self._caption("Figure", number, caption, measured)
         self._write(f"{name}.tex", f"\\generatedfigure{{{name}}}{heading}")
 
-    def table(self, table: pd.DataFrame, name: str, number: int | str, caption: str) -> None:
-        """Show a table, and save it for the report and as Markdown."""
+    def table(
+        self,
+        table: pd.DataFrame,
+        name: str,
+        number: int | str,
+        caption: str,
+        widths: Sequence[float] = (),
+    ) -> None:
+        """Show a table, and save it for the report and as Markdown.
+
+        With `widths`, the columns' shares of the page, its cells wrap and it may span pages.
+        """
         cells = table.astype(str)
         options = {"headers": "keys", "showindex": False, "disable_numparse": True}
         markdown = tabulate(cells, tablefmt="github", **options)
@@ -127,12 +139,15 @@ class Study:
             " & ".join(f"{{{latex(cell)}}}" for cell in row) + r" \\"
             for row in [cells.columns, *cells.to_numpy()]
         )
-        columns = "l" + "r" * (cells.shape[1] - 1)
-        lines = [f"\\generatedtable{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]
+        kind, columns = "table", "l" + "r" * (cells.shape[1] - 1)
+        if widths:
+            kind, columns = "longtable", "".join(f"L{{{width}}}" for width in widths)
+        lines = [f"\\generated{kind}{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]
         self._write(f"{name}.tex", "\n".join(lines))
-        self._write(f"{name}.md", f"{markdown}\n\n{caption} {self.source}")
+        self._write(f"{name}.md", f"{markdown}\n\n{caption} {self.source}".strip())
 
     def finding(self, name: str, text: str) -> None:
         """Show a paragraph that was made from the runs, and save it for the report."""
         _show(text)
         self._write(f"{name}.tex", latex(text))
+        self._write(f"{name}.txt", text)

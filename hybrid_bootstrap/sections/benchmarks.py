@@ -17,7 +17,7 @@ def runs(
     images: int | None = None,
     width: int = 160,
     epochs: int = 360,
-    curve_points: int = 12,
+    curve_points: int = 24,
     test_per_class: int | None = None,
     seeds: int = 1,
 ) -> list[Spec]:

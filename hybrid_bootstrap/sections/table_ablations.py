@@ -30,6 +30,7 @@ def runs(
     clean = TableSpec("cancer", rate=0.1, rounds=rounds, bins=64, patience=100, folds=folds)
     hybrid = replace(clean, variant="hybrid", factor=factor)
     fixed = replace(hybrid, folds=0, rounds=min(rounds, 100), sampled=False, predictions=True)
+    network = TableSpec("cancer", model="network", level=0.45, rounds=min(rounds, 300))
     points = [
         *(replace(hybrid, depth=depth) for depth in DEPTHS),
         *(
@@ -43,6 +44,11 @@ def runs(
             for k in (-6, -1, 4)
         ),
         *(replace(hybrid, level=u, rotated=True) for u in (0, *LEVELS)),
+        *(
+            replace(network, variant=v, rotated=turned)
+            for v in ("none", "hybrid")
+            for turned in (False, True)
+        ),
         *(replace(fixed, level=p) for p in FIXED_LEVELS),
         *(TableSpec("cancer", model="support", variant=v, level=0.45, factor=5) for v in VARIANTS),
         *(
@@ -86,6 +92,8 @@ def by_split(runs: "pd.DataFrame") -> "pd.DataFrame":
     arms["guessing"] = labels.map(lambda y: log_loss(y, np.full(len(y), np.mean(y))))
     runs = runs.set_index("seed")
     arms |= {f"p = {p:g}": rows.test_loss for p, rows in runs[~runs.sampled].groupby("level")}
+    for (variant, rotated), rows in runs[runs.model == "network"].groupby(["variant", "rotated"]):
+        arms[f"network, {variant}" + ", rotated" * int(rotated)] = rows.test_loss
     for variant, rows in runs[runs.model == "support"].groupby("variant"):
         arms |= {
             f"{variant}, {m}": rows[m] for m in ("new_cells", "stray_rows", "correlation_kept")

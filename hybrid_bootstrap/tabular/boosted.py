@@ -20,7 +20,7 @@ from .containers import in_threads
 from .dmatrix import quantile_dmatrix
 from .draws import Array
 from .expansion import Expansion
-from .trials import Folds, Rows, Trial, best_partner
+from .trials import SHARES, Folds, Rows, Trial, best_partner
 
 # %% ../../nbs/tabular/10_boosted.ipynb #c4c1ebe4
 _NAMES = (
@@ -39,11 +39,12 @@ PLAIN = _settings(
     (5, 0.08, 0.8, 1, 1, 1, 256, 4),
     (4, 0.07, 0.6, 0.5, 4, 5, 256, 128),
     (3, 0.08, 0.7, 0.4, 1, 3, 256, 4),
+    (3, 0.07, 0.5, 1, 1, 15, 256, 128),
     (3, 0.08, 0.6, 0.2, 0.1, 0.3, 64, 128),
     (2, 0.1, 0.6, 0.3, 3, 10, 256, 4),
     (2, 0.1, 0.8, 1, 1, 1, 256, 128),
     (2, 0.1, 0.6, 0.5, 0.3, 1, 256, 128),
-    (1, 0.15, 0.6, 0.5, 0.3, 1, 256, 128),
+    (1, 0.25, 0.6, 0.5, 0.3, 1, 256, 128),
 )
 DEEP, MIDDLE, SHALLOW = _settings(
     (7, 0.08, 1, 0.3, 0.1, 1, 32, 128),
@@ -105,13 +106,12 @@ class Trees:
 class Boosted:
     """Tries and fits XGBoost on `rows`. `columns` holds `together` and `protect`, by position."""
 
-    blends = True
-
     def __init__(
         self, rows: Rows, factor: int | None, columns: dict[str, Any], seed: int, threads: int
     ) -> None:
         self.rows, self.factor, self.columns = rows, factor, columns
         self.seed, self.threads = seed, threads
+        self.shares = SHARES * round(len(rows) / (len(rows) + 100), 1)
         width = 8 + (rows.x.nnz / len(rows) if sparse.issparse(rows.x) else rows.x.shape[1])
         trees = len(rows.classes) if rows.classes is not None and len(rows.classes) > 2 else 1
         self.size, self.haste = len(rows) * width * trees, min(max(width * trees / 35, 1) ** 0.6, 4)

@@ -25,7 +25,6 @@ from .draws import Array
 from .expansion import check_weights, random_seed
 from .noise import check_count, check_level, column_salts
 from hybrid_bootstrap.tabular.trials import (
-    SHARES,
     Folds,
     Mixture,
     Model,
@@ -57,7 +56,7 @@ def _levels(u: Any) -> list[float]:
     return sorted(levels)
 
 
-def _choose(trials: list[Trial], held_out: Rows, blends: bool) -> tuple[Mixture, Mixture]:
+def _choose(trials: list[Trial], held_out: Rows, shares: Array) -> tuple[Mixture, Mixture]:
     """The weights of the plain model, and those of the whole."""
     clean, noisy = [t for t in trials if not t.u], [t for t in trials if t.u]
     if not clean:
@@ -65,7 +64,6 @@ def _choose(trials: list[Trial], held_out: Rows, blends: bool) -> tuple[Mixture,
     plain = committee(clean, held_out)
     if not noisy:
         return plain, plain
-    shares = SHARES if blends else SHARES[[0, -1]]
     partner = best_partner(mixed(plain), noisy, held_out, shares)
     share = cautious_share(mixed(plain), partner.predictions, held_out, shares)
     whole = {trial: (1 - share) * weight for trial, weight in plain.items()} | {partner: share}
@@ -154,7 +152,7 @@ class _HybridBootstrap(BaseEstimator):
         else:
             folds = Folds(rows, self.cv, groups, seed)
             trials = learner.search(folds, levels)
-            plain, whole = _choose(trials, folds.held_out, learner.blends)
+            plain, whole = _choose(trials, folds.held_out, learner.shares)
         needed = list(whole | plain)
         models: dict[Trial, Model] = dict(zip(needed, learner.fit(needed), strict=True))
 

@@ -22,7 +22,7 @@ from .columns import Indicators
 from .containers import in_threads
 from .draws import Array
 from .expansion import Expansion
-from .trials import Folds, Rows, Trial
+from .trials import SHARES, Folds, Rows, Trial
 
 # %% ../../nbs/tabular/11_wrapped.ipynb #c138fea7
 def parts_of(estimator: Any) -> list[Any]:
@@ -142,7 +142,8 @@ class Wrapped:
     ) -> None:
         self.estimator, self.rows, self.factor, self.columns = estimator, rows, factor, columns
         self.seed, self.threads = seed, threads
-        self.blends = rows.classes is None or hasattr(estimator, "predict_proba")
+        blends = rows.classes is None or hasattr(estimator, "predict_proba")
+        self.shares = SHARES if blends else SHARES[[0, -1]]
 
     def copies(self) -> int:
         return self.factor or int(np.clip(EXPANDED_ROWS / len(self.rows), 2, 100))

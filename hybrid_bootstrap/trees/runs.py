@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Result', 'run_on_table']
 
-# %% ../../nbs/trees/05_runs.ipynb #c5e283da
+# %% ../../nbs/trees/05_runs.ipynb #56b9807a
 import time
-from typing import Any
 
 import numpy as np
 import sklearn
@@ -31,7 +30,7 @@ from hybrid_bootstrap.trees.boosting import (
     fold_curves,
 )
 from .data import Part, split
-from .rivals import Predict, linear, searched
+from .rivals import Predict, linear, network, searched
 from .specs import TABLES, TableSpec
 
 # %% ../../nbs/trees/05_runs.ipynb #a73b748d
@@ -117,10 +116,13 @@ def _measure(spec: TableSpec, deadline: Deadline, threads: int) -> Result:
         raise DataError(f"unknown table {spec.dataset!r}; choose from: {', '.join(TABLES)}")
     if spec.model == "default":
         return _default(spec, parts, threads)
-    rival: Any = linear if spec.model == "linear" else searched
-    predict, details = rival(
-        spec, parts["train"], *([deadline, threads] if rival is searched else [])
-    )
+    if spec.model == "searched":
+        predict, details = searched(spec, parts["train"], deadline, threads)
+    elif spec.model == "linear":
+        predict, details = linear(spec, parts["train"])
+    else:
+        parts = _as_numbers(spec, parts)
+        predict, details = network(spec, parts["train"])
     return _scores(spec, predict, parts["test"], "test"), details
 
 

@@ -40,7 +40,7 @@ TABLES = {
 }
 
 # %% ../../nbs/trees/01_specs.ipynb #b711ac5c
-MODELS = ("boosted", "default", "searched", "linear", "support")
+MODELS = ("boosted", "default", "searched", "linear", "network", "support")
 
 
 @dataclass(frozen=True)
