@@ -292,10 +292,10 @@ def _features(
     decimal: str | None,
     notes: list[str],
 ) -> tuple[pd.DataFrame, dict[str, Form]]:
-    """The columns worth using, and their forms. The others are entered in `roles`."""
+    """The columns worth using, and the forms of all that were tried. The rest enter `roles`."""
     X, forms, originals = {}, {}, ~cells.duplicated()
     for name in [name for name in cells if name not in roles]:
-        form = _form(raw[name], cells[name], decimal)
+        form = forms[name] = _form(raw[name], cells[name], decimal)
         values = form.read(cells[name])
         why = None if name in keep else why_identifier(name, form.kind, values[originals])
         if values.nunique(dropna=False) == 1:
@@ -307,7 +307,7 @@ def _features(
                     f"Values of {name!r} repeat. If new rows will have new ones, name it with --group."
                 )
         else:
-            X[name], forms[name] = values, form
+            X[name] = values
             notes.extend(_remarks(form, cells[name]))
     if not X:
         reasons = "; ".join(f"{name!r}: {role}" for name, role in roles.items())
@@ -382,7 +382,8 @@ def understand(
 
     raw, cells, y, decimal = _rows(table, target, by, task, decimal)
     X, forms = _features(raw, cells, roles, _listed(_several(keep), names), decimal, notes)
-    classify = y.dtype == object
+    dated = [name for name, form in forms.items() if form.kind == "date"]
+    forms, classify = {name: forms[name] for name in X}, y.dtype == object
     classes = sorted(set(y), key=lambda label: (isinstance(label, str), label)) if classify else []
     targets = y.map({label: k for k, label in enumerate(classes)}) if classify else y
     units = _units(X, cells[by[0]] if by else None, split, decimal, notes)
@@ -392,7 +393,7 @@ def understand(
         for name in X
         if (why := why_suspect(X[name], y.reset_index(drop=True), classify))
     ]
-    if split == "rows" and (dated := [name for name in forms if forms[name].kind == "date"]):
+    if split == "rows" and dated:
         cautions.append(
             f"Column {dated[0]!r} holds dates. To judge forecasts, name it with --time; "
             "otherwise the models train on rows from after those that they predict."
