@@ -78,7 +78,7 @@ class Comparison:
 
 def conclude(problem: Problem, contest: Contest, folder: Path, folds: int, seed: int) -> Comparison:
     """Judge a contest, and write the model, the numbers and the report."""
-    verdict = judge(contest.losses, contest.test_share, LOSSES[problem.task])
+    verdict = judge(contest.evidence, LOSSES[problem.task])
     model = Model.of(verdict.choice, contest.final.models[verdict.choice], problem)
     saved, results, report = (folder / name for name in OUTPUTS)
     cuts = shortfalls(problem, contest, folds)

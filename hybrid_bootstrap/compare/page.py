@@ -53,7 +53,7 @@ def _shown(column: pd.Series) -> pd.Series:
 
 def shortfalls(problem: Problem, contest: Contest, folds: int) -> list[str]:
     """What was cut to keep the time budget."""
-    total, plan, done = len(problem.y), contest.plan, len(contest.losses)
+    total, plan, done = len(problem.y), contest.plan, len(contest.evidence.losses)
     cuts = [f"a random {plan.rows:,} of the {total:,} rows were cross-validated"] * (
         plan.rows < total
     )
@@ -108,7 +108,7 @@ h3 { font-size: 1rem; margin: 1.4rem 0 .2rem }
 .answer strong { display: block; font-size: 1.3rem; line-height: 1.3; margin: .1rem 0 .3rem }
 .answer:first-child strong { font-size: 1.7rem; color: #005a8d }
 .caution { background: #fdf4df; border-left: 4px solid #e69f00; padding: .6rem .9rem }
-.pair { align-items: center }
+.pair:has(table) { align-items: center }
 figure { margin: 0 }
 figcaption { font-size: .9rem }
 img { display: block; width: 100%; max-width: 28rem }
@@ -213,7 +213,9 @@ trust its source.</p>
 Filling gaps, scaling, encoding and tuning all happen within a fold's training rows. The scores hold
 for new rows that come about as these did.</p>
 <p>The intervals are Nadeau and Bengio's corrected resampled <i>t</i>, which allows for the overlap of the
-folds, applied to the ratio of two mean losses. They are approximate{% if problem.split == "time" %}, and more so for folds in time{% endif %}. They
+folds, applied to the ratio of two mean losses.{% if rows_spread %} The spread between single rows
+sets a floor under the variance and adds degrees of freedom.{% endif %}
+ They are approximate{% if problem.split == "time" %}, and more so for folds in time{% endif %}. They
 are widened so that all ten pairs of models share a 5% risk of any false alarm, half of which goes to
 the first question.</p>
 <p class="quiet">hybrid-bootstrap {{ version }} · seed {{ seed }}</p>
@@ -236,7 +238,8 @@ def render(
         verdict=verdict,
         shortfalls=cuts,
         scores=score_table(contest).apply(_shown),
-        folds=len(contest.losses),
+        folds=len(contest.evidence.losses),
+        rows_spread=contest.evidence.noise is not None,
         loss=loss,
         gap_panels=gap_panels(verdict, loss),
         curve_panels=curve_panels(contest, loss),

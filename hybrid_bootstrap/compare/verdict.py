@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = ['Gaps', 'choose', 'Answer', 'Verdict', 'sentence', 'signed', 'span', 'judge']
 
-# %% ../../nbs/compare/09_verdict.ipynb #448fdf82
+# %% ../../nbs/compare/09_verdict.ipynb #d3d108a6
 import re
 from dataclasses import dataclass
 
-import pandas as pd
-
-from .intervals import Gap, gaps_between
+from .intervals import Evidence, Gap, gaps_between
 from .models import NAMES
 
 # %% ../../nbs/compare/09_verdict.ipynb #3002c5d1
@@ -107,9 +105,9 @@ def _which_model(choice: str, best: str, gaps: Gaps, loss: str) -> Answer:
     return Answer("Which model should you use?", sentence(NAMES[choice]) + ".", reason)
 
 
-def judge(losses: pd.DataFrame, test_share: float, loss: str) -> Verdict:
-    """The verdict on a row of losses for each fold. `loss` is their name."""
-    gaps, means = gaps_between(losses, test_share), losses.mean()
+def judge(evidence: Evidence, loss: str) -> Verdict:
+    """The verdict. `loss` is the name of the loss."""
+    gaps, means = gaps_between(evidence), evidence.losses.mean()
     choice = choose(best := means.idxmin(), gaps)
     learners = list(means.drop("constant").sort_values(kind="stable").index)
     winners = [name for name in learners if gaps[name, "constant"].finding == "better"]

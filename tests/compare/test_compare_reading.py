@@ -63,7 +63,9 @@ SAME = {
     "total": joined(HEAD, *LINES, f"{plants().height.sum()},,{plants().seeds.sum()},all"),
     "row numbers": plants().to_csv(),
     "thousands": plants().assign(seeds=plants().seeds.map("{:,}".format)).to_csv(index=False),
-    "unit in cells": plants().assign(height=plants().height.map("{} cm".format)).to_csv(index=False),
+    "unit in cells": plants()
+    .assign(height=plants().height.map("{} cm".format))
+    .to_csv(index=False),
     "spellings": CLEAN.replace("yes", " Yes. ", 1).replace("clay", "CLAY", 1),
 }
 
@@ -155,7 +157,9 @@ def test_the_size_limits_and_broken_files(saved):
 def test_ids_are_left_out_and_can_be_kept():
     table = plants().sort_values("flowers")
     order = np.random.default_rng(1).permutation(40)
-    table = table.assign(n=np.arange(40) * 7, k=order, PID=order**3, name=[f"p {k}" for k in order], c=1)
+    table = table.assign(
+        n=np.arange(40) * 7, k=order, PID=order**3, name=[f"p {k}" for k in order], c=1
+    )
     assert list(understand(table, "flowers").X) == ["height", "soil", "seeds"]
     assert "n" in understand(table, "flowers", keep="n").X
 
@@ -163,7 +167,9 @@ def test_ids_are_left_out_and_can_be_kept():
 def test_a_column_that_gives_the_target_away_is_flagged():
     table = plants(100)
     assert not understand(table, "flowers").cautions
-    table = table.assign(petals=table["seeds"].where(table["flowers"] == "yes"), inches=table.height / 2.54)
+    table = table.assign(
+        petals=table["seeds"].where(table["flowers"] == "yes"), inches=table.height / 2.54
+    )
     assert "'petals' alone explains" in understand(table, "flowers").cautions[0]
     assert "'inches' alone explains" in understand(table, "height").cautions[0]
 
