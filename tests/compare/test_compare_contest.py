@@ -45,7 +45,7 @@ def test_folds_never_part_a_unit_or_look_ahead(seed):
 
 
 def test_a_plan_shrinks_with_the_budget():
-    plans = [make_plan(50_000, 10, {250: 4, 1000: 9}, seconds, 2) for seconds in (5, 60, 600, 6000)]
+    plans = [make_plan(50_000, 10, {250: 4, 1000: 9}, seconds, 2) for seconds in (5, 60, 300, 6000)]
     assert plans[0] == Plan(100, 5, 1000) and plans[-1] == Plan(50_000, 10, 50_000)
     assert plans[0].rows < plans[1].rows < plans[2].rows < plans[2].final_rows == 50_000
 
