@@ -36,12 +36,17 @@ def tidy(value: object) -> Cell:
         return None
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     return value.isoformat() if isinstance(value, datetime.date) else str(value)
 
 
 def tidied(column: pd.Series) -> pd.Series:
     """`tidy` for a whole column, working on each distinct value once."""
-    codes, values = pd.factorize(column)
+    try:
+        codes, values = pd.factorize(column)
+    except TypeError:  # cells that are lists or dicts
+        codes, values = pd.factorize(column.map(str, na_action="ignore"))
     cells = np.array([*map(tidy, values.tolist()), None], dtype=object)
     return pd.Series(cells[codes], column.index, object, column.name)
 
@@ -146,8 +151,11 @@ def _mostly(fits: pd.Series, counts: pd.Series) -> bool:
 def _number_form(column: pd.Series, counts: pd.Series, decimal: str | None) -> Form | None:
     cells = counts.index.tolist()
     mark = decimal_mark(cells[:300]) or decimal
-    units = pd.Series([quantity(cell, mark or ".")[1] for cell in cells[:300]]).mode()
-    strays = Form("number", mark or ".", units[0]).misfits(cells)
+    units = pd.Series([quantity(cell, mark or ".")[1] for cell in cells[:300]])
+    unit = units.mode()[0]
+    if unit.isalpha() and (units == unit).mean() < 0.9:  # codes such as 1, 1a and 2a
+        return None
+    strays = Form("number", mark or ".", unit).misfits(cells)
     if not _mostly(pd.Series(~counts.index.isin(strays)), counts):
         return None
     if not mark and (unsure := {cell for cell in cells if "," in str(cell)} - set(strays)):
@@ -155,7 +163,7 @@ def _number_form(column: pd.Series, counts: pd.Series, decimal: str | None) -> F
             f"the comma in {place(column[column.isin(unsure)])} may mark decimals or thousands; "
             "say which with --decimal , or --decimal ."
         )
-    return Form("number", mark or ".", units[0], strays)
+    return Form("number", mark or ".", unit, strays)
 
 
 def _date_form(column: pd.Series, counts: pd.Series) -> Form | None:

@@ -61,7 +61,7 @@ _TICKS = (
 
 def _place(per_cent: ArrayLike) -> NDArray[np.float64]:
     """Where a change stands on the axis."""
-    return np.log(np.clip(1 + np.asarray(per_cent) / 100, 1e-3, 1e3))
+    return np.asarray(np.log(np.clip(1 + np.asarray(per_cent) / 100, 1e-3, 1e3)))
 
 
 def _mark_changes(axis: Axes) -> None:

@@ -158,6 +158,10 @@ class _Workers(ProcessPoolExecutor):  # type: ignore[misc]
 
 def _outer_folds(problem: Problem, plan: Plan, folds: Folds) -> list[tuple[Positions, Positions]]:
     rows = sample(problem.y, plan.rows, folds.stratify, folds.seed)
+    if folds.in_time and (times := len(set(problem.units[rows]))) < 2 * plan.folds:
+        raise UserError(
+            f"{times} different times are too few for {plan.folds} folds; lower --folds"
+        )
     splits = folds.repeated(plan.folds, problem.y[rows], problem.units[rows])
     if problem.classes and any(len(set(problem.y[rows[train]])) < 2 for train, _ in splits):
         where = "early in time" if folds.in_time else "in more groups, or in more different rows"

@@ -49,7 +49,7 @@ class Folds(BaseCrossValidator):  # type: ignore[misc]
             strata = pd.Series(by_rarity.get_indexer(y)).groupby(units).min().to_numpy()
         order = np.lexsort((np.random.default_rng(self.seed).random(count), strata))
         fold_of = (np.argsort(order) % self.n_splits)[units]
-        for fold in range(self.n_splits):
+        for fold in range(min(self.n_splits, count)):
             yield np.flatnonzero(fold_of != fold), np.flatnonzero(fold_of == fold)
 
     def repeated(

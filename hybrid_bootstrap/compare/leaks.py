@@ -38,6 +38,8 @@ def why_identifier(name: str, kind: str, values: pd.Series) -> str | None:
 # %% ../../nbs/compare/03_leaks.ipynb #26b92d8d
 def explained(column: pd.Series, y: pd.Series, classify: bool) -> float:
     """The share of the target's variation that one column explains, leaving each row out."""
+    if len(y) > 20_000:
+        column, y = (values.sample(20_000, random_state=0) for values in (column, y))
     bins = min(32, len(column) // 5)
     if column.dtype == float and column.nunique() > bins:
         column = np.ceil(column.rank(pct=True) * bins)

@@ -327,7 +327,7 @@ def _units(
     X: pd.DataFrame, by: pd.Series | None, split: str, decimal: str | None, notes: list[str]
 ) -> NDArray[np.intp]:
     _check_enough(len(X), "rows")
-    units = copies(X)
+    units: NDArray[np.intp] = copies(X)
     if split == "time":
         times = _strictly(find_form(by, decimal), by, "a time, which is a number or a date")
         units = pd.factorize(times, sort=True)[0]

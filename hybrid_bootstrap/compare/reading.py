@@ -243,6 +243,7 @@ def read_table(
             with pq.ParquetFile(file) as parquet:
                 check_size(parquet.metadata.num_rows, len(parquet.schema_arrow))
                 frame = parquet.read().to_pandas()
+            frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
             table = from_frame(frame.set_axis(range(1, len(frame) + 1)))
         else:
             is_workbook = suffix in (".xlsx", ".xlsm", ".xls")

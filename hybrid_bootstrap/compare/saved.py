@@ -22,7 +22,7 @@ from ..experiments.files import UserError
 # %% ../../nbs/compare/10_saved.ipynb #adaff98c
 @dataclass(repr=False)
 class Model:
-    """A trained model, with the reading and cleaning of its table. It holds none of the rows."""
+    """A trained model, with the reading and cleaning of its table."""
 
     name: str
     fitted: Fitted
