@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['OUTPUTS', 'NOTEBOOK', 'prepare_folder', 'check_settings', 'Comparison', 'conclude', 'compare', 'run_notebook']
 
-# %% ../../nbs/compare/13_comparison.ipynb #ae058969
+# %% ../../nbs/compare/13_comparison.ipynb #6eb12388
 import json
+import logging
 import numbers
 import sys
 import tempfile
@@ -173,6 +174,11 @@ def run_notebook(folder: Path, parameters: Mapping[str, object]) -> None:
     quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=ERROR"]}
     try:
         papermill.execute_notebook(*paths, dict(parameters), stdout_file=sys.stdout, **quiet)
+    except KeyboardInterrupt:
+        logging.getLogger(
+            "asyncio"
+        ).disabled = True  # it would print the abandoned cell's traceback
+        raise
     except (papermill.PapermillExecutionError, DeadKernelError) as error:
         kind, cause = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
         unforeseen = f"{kind}: {cause}; the executed notebook is {copy}"
