@@ -112,6 +112,8 @@ def curve_chart(name: str, fitted: Fitted, loss: str) -> Figure:
         axis.set_xscale("log")
     elif name == "xgboost":
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if curve.max() > 10 * curve.min() > 0:  # or the floor of the valley would look flat
+        axis.set_yscale("log")
     axis.margins(y=0.1)
     axis.set_xlabel(SETTINGS[name], fontsize=9)
     axis.set_ylabel(loss, fontsize=9)

@@ -121,7 +121,8 @@ td.number { white-space: nowrap }
 .text td:not(:nth-child(2)) { overflow-wrap: anywhere; min-width: 6.5rem }
 .chosen { font-weight: 700; background: #f3f5f7 }
 small { display: block; color: #56626c; font-size: .85rem }
-pre { background: #f3f5f7; border-radius: 8px; padding: 1rem; overflow-x: auto; font-size: .85rem }
+pre { background: #f3f5f7; border-radius: 8px; padding: 1rem; font-size: .85rem;
+  white-space: pre-wrap; overflow-wrap: anywhere }
 summary { cursor: pointer; color: #005a8d; margin: .8rem 0 .4rem }
 @media (max-width: 42rem) { .answers, .pair { grid-template-columns: minmax(0, 1fr) } }
 """
@@ -157,8 +158,8 @@ _PAGE = """<!doctype html>
 {% for value in row %}<td class="number">{{ value }}</td>{% endfor %}</tr>
 {% endfor %}
 </table></div>
-<p class="quiet">Means over {{ folds }} folds, with the choice in bold. The verdict rests on the {{ loss }},
-where lower is better{% if problem.classes %}: it rewards probabilities that are both sharp and honest.
+<p class="quiet">Means over {{ folds }} folds, with the choice in bold. The verdict rests on the
+{{ loss }}{{ " (before taking the root)" if not problem.classes }}, where lower is better{% if problem.classes %}: it rewards probabilities that are both sharp and honest.
 Ridge and lasso are logistic regressions here{% endif %}. The hybrid bootstrap is XGBoost, trained also on
 rows in which some cells are swapped for those of other rows. The best of several scores is a little
 optimistic.</p>
@@ -228,7 +229,7 @@ def render(
     problem: Problem, contest: Contest, verdict: Verdict, lines: str, cuts: list[str], seed: int
 ) -> str:
     """The report's HTML. `lines` load the model, and `cuts` are the `shortfalls`."""
-    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     jinja.filters |= {"count": "{:,}".format, "label": _label, "name": lambda m: sentence(NAMES[m])}
     jinja.filters |= {"signed": signed, "span": span, "data_url": data_url}
     loss, columns = LOSSES[problem.task], problem.columns()

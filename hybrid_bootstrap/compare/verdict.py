@@ -65,9 +65,9 @@ def _measured(gap: Gap, loss: str) -> str:
     )
 
 
-def _listed(models: list[str]) -> str:
+def _listed(models: list[str], word: str = "and") -> str:
     *first, last = [NAMES[name] for name in models]
-    return f"{', '.join(first)} and {last}" if first else last
+    return f"{', '.join(first)} {word} {last}" if first else last
 
 
 def _does_it_help(gap: Gap, signal: bool, loss: str) -> Answer:
@@ -101,7 +101,7 @@ def _which_model(choice: str, best: str, gaps: Gaps, loss: str) -> Answer:
     if beaten:
         reason += f" It is detectably better than {_listed(beaten)}."
     if choice != "constant" and (close := [name for name in rivals if name not in beaten]):
-        reason += f" {sentence(_listed(close))} may be as good."
+        reason += f" These rows do not prove it better than {_listed(close, 'or')}."
     return Answer("Which model should you use?", sentence(NAMES[choice]) + ".", reason)
 
 
