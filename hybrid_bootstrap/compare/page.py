@@ -53,10 +53,9 @@ def _shown(column: pd.Series) -> pd.Series:
 
 def shortfalls(problem: Problem, contest: Contest, folds: int) -> list[str]:
     """What was cut to keep the time budget."""
-    total, plan, done = len(problem.y), contest.plan, len(contest.evidence.losses)
-    cuts = [f"a random {plan.rows:,} of the {total:,} rows were cross-validated"] * (
-        plan.rows < total
-    )
+    total, done, rows = len(problem.y), len(contest.evidence.losses), contest.scores["train rows"]
+    sizes = " to ".join(dict.fromkeys(f"{size:,}" for size in (rows.min(), rows.max())))
+    cuts = [f"each fold trained on a sample of {sizes} rows"] * contest.sampled
     cuts += [f"{done} folds were run, not {folds}"] * (done < folds)
     cuts += [f"the saved model was trained on {contest.final.rows:,} rows, not all"] * (
         contest.final.rows < total

@@ -17,7 +17,7 @@ from sklearn.dummy import DummyRegressor
 from hybrid_bootstrap.cli import main
 from hybrid_bootstrap.compare import Model, UserError, compare, understand
 from hybrid_bootstrap.compare.comparison import conclude
-from hybrid_bootstrap.compare.contest import Contest, Plan, Trial, make_plan, run_contest
+from hybrid_bootstrap.compare.contest import Contest, Plan, Trial, Workers, make_plan, run_contest
 from hybrid_bootstrap.compare.folds import Folds
 from hybrid_bootstrap.compare.intervals import Evidence
 from hybrid_bootstrap.compare.models import NAMES, Fitted, fit_linear
@@ -48,6 +48,15 @@ def test_a_plan_shrinks_with_the_budget():
     plans = [make_plan(50_000, 10, {250: 4, 1000: 9}, seconds, 2) for seconds in (5, 60, 300, 6000)]
     assert plans[0] == Plan(100, 5, 1000) and plans[-1] == Plan(50_000, 10, 50_000)
     assert plans[0].rows < plans[1].rows < plans[2].rows < plans[2].final_rows == 50_000
+
+
+def test_a_slow_machine_gets_fewer_rows(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 0)
+    workers = Workers(None, None, None, count=2, deadline=100)
+    workers.pilots = {8000: 40}
+    assert workers.rows_for(8000, 4) == 8000
+    workers.pace = 2
+    assert workers.rows_for(8000, 4) == 2000
 
 
 def test_the_deadline_stops_a_fit_and_the_report_says_so(tmp_path):
@@ -101,7 +110,7 @@ def test_noise_labels_rarely_raise_an_alarm():
             means = zip(NAMES, errors.mean(axis=0), strict=True)
             scores = [{"model": name, "loss": loss, **sizes} for name, loss in means]
             folds.append(Trial(80, 0, dict.fromkeys(NAMES), scores, np.cov(errors.T) / 20, 20))
-        verdict = judge(Contest.of(folds, folds[0], None, in_time=False).evidence, "loss")
+        verdict = judge(Contest.of(folds, folds[0], 1 / 4, False, False).evidence, "loss")
         alarms += not verdict.answers[2].short.startswith("No detectable difference")
     assert alarms <= 5
 
