@@ -24,22 +24,18 @@ from hybrid_bootstrap.sections import (
     masks,
     method,
     mlp,
+    mnist_trees,
+    table_ablations,
+    tabular_defaults,
+    tabular_trees,
     training_size,
 )
 from ..trees.specs import spec_from
 
-# %% ../../nbs/experiments/17_catalogue.ipynb #3107addf
+# %% ../../nbs/experiments/17_catalogue.ipynb #69844bcd
 _MODULES = (
-    method,
-    choosing_p,
-    gradients,
-    masks,
-    training_size,
-    benchmarks,
-    mlp,
-    checks,
-    ablations,
-    fair_comparison,
+    *(method, choosing_p, gradients, masks, training_size, benchmarks, mlp, mnist_trees),
+    *(tabular_trees, checks, ablations, table_ablations, fair_comparison, tabular_defaults),
 )
 SECTIONS = {module.section.name: module.section for module in _MODULES}
 TRAINING_ORDER = (
@@ -49,11 +45,17 @@ TRAINING_ORDER = (
     masks.section.plan("paper"),
     gradients.section.plan("paper"),
     benchmarks.section.plan("reduced"),
+    fair_comparison.section.plan("paper"),
+    ablations.section.plan("paper"),
     checks.section.plan("paper"),
     training_size.section.plan("paper", {"seeds": 5}),
     mlp.section.plan("paper", {"seeds": 3}),
     choosing_p.section.plan("paper", {"seeds": 3}),
     benchmarks.section.plan("paper"),
+    table_ablations.section.plan("paper"),
+    tabular_defaults.section.plan("paper"),
+    tabular_trees.section.plan("paper"),
+    mnist_trees.section.plan("paper"),
 )
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #2dab10ea

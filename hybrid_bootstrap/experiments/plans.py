@@ -148,6 +148,9 @@ class Plan:
     def missing(self, store: Store) -> list[BaseSpec]:
         return [spec for spec in self.runs_in(store) if store.get(spec) is None]
 
+    def records(self, store: Store) -> list[Record]:
+        return [record for spec in self.runs_in(store) if (record := store.get(spec))]
+
     def on_local_data(self, store: Store) -> "Plan":
         """This plan, for the data that this machine really has or can fetch."""
         from hybrid_bootstrap.experiments.data import data_digest
