@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 TEX := texlive-latex-recommended latexmk lmodern
 
-.PHONY: reproduce test lint export publish tex
+.PHONY: reproduce test lint export publish docs tex
 
 reproduce: .venv/paper.installed tex
 	$(BIN)/hybrid-bootstrap reproduce --profile quick
@@ -28,9 +28,15 @@ export: .venv/dev.installed
 
 # After adding records: redraws figures/, paper/, the documents' tables and the sections' outputs.
 publish: .venv/dev.installed tex
+	for lesson in $$(grep -l 'figures = None' nbs/course/*.ipynb); do \
+		$(RUN) papermill --no-progress-bar $$lesson -p figures paper/course || exit; done
 	$(BIN)/python -c "from hybrid_bootstrap.report.publish import publish; publish()"
 	$(BIN)/jupyter execute --inplace nbs/sections/*.ipynb
 	$(BIN)/nbdev_clean
+
+# The documentation site, in _docs/. It needs quarto.
+docs: .venv/dev.installed
+	$(BIN)/python -c "from hybrid_bootstrap.report.site import build_site; build_site()"
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

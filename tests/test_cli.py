@@ -10,6 +10,7 @@ from hybrid_bootstrap.experiments.plans import PROFILES, fullest_plan
 from hybrid_bootstrap.experiments.records import workspace
 
 pytestmark = pytest.mark.usefixtures("private")
+OFFLINE = {"mnist-5k", "cancer", "diabetes"}
 TINY = "training-size --profile reduced -p sizes 1 -p epochs 1 -p seeds 1 -p test_per_class 2"
 
 
@@ -17,6 +18,7 @@ TINY = "training-size --profile reduced -p sizes 1 -p epochs 1 -p seeds 1 -p tes
     ("arguments", "message"),
     [
         ("train figure-7", "unknown section 'figure-7'; choose from: method, choosing-p"),
+        ("train tabular-trees --profile smoke -p rate 0", "a rate must lie above 0"),
         ("reproduce training_size", "training-size"),
         ("train --profile fast", "choose from: smoke, quick, reduced, paper"),
         (
@@ -50,10 +52,10 @@ def test_a_mistake_is_one_line_and_a_failure(arguments, message, capsys, private
 def test_every_profile_of_every_section_has_runs():
     for profile in PROFILES:
         plans = choose_plans([], profile, {})
-        assert all(plan.specs for plan in plans if plan.section.name != "method")
+        assert all(plan.specs for plan in plans if plan.section.name not in ("method", "claims"))
         assert profile == "quick" or len(plans) == len(SECTIONS)
         if profile in ("smoke", "quick"):
-            assert {spec.dataset for plan in plans for spec in plan.specs} == {"mnist-5k"}
+            assert {spec.dataset for plan in plans for spec in plan.specs} <= OFFLINE
 
 
 def test_the_default_order_is_by_value():
@@ -65,7 +67,8 @@ def test_the_default_order_is_by_value():
         "masks",
         "gradients",
     ]
-    assert (order[5], order[-1]) == (("benchmarks", "reduced"), ("benchmarks", "paper"))
+    assert (order[5], order[-5]) == (("benchmarks", "reduced"), ("benchmarks", "paper"))
+    assert {name for name, _ in order} == set(SECTIONS) - {"method", "claims"}
 
 
 def test_status_counts_a_scaled_down_plan_and_estimates_the_rest(capsys, private):

@@ -13,7 +13,7 @@ from pypdf import PdfReader
 from hybrid_bootstrap.experiments.catalogue import SECTIONS
 from hybrid_bootstrap.experiments.executor import execute
 from hybrid_bootstrap.experiments.files import SHIPPED, UserError
-from hybrid_bootstrap.experiments.plans import fullest_plan
+from hybrid_bootstrap.experiments.plans import Section, fullest_plan
 from hybrid_bootstrap.experiments.records import Store
 from hybrid_bootstrap.report import build
 from hybrid_bootstrap.report.publish import DOCUMENTS, current_blocks, filled
@@ -68,7 +68,7 @@ def test_an_installed_wheel_reproduces_from_any_folder(private):
     assert "Images per digit" in done.stdout
     pages = text_of(out / "paper.pdf")
     assert all("DRAFT" in page for page in pages)
-    assert all(f"Figure {number}:" in " ".join(pages) for number in range(1, 9))
+    assert all(f"Figure {number}:" in " ".join(pages) for number in range(1, 11))
     executed = nbformat.read(out / "notebooks/mlp.ipynb", 4)
     assert executed.metadata.papermill.input_path.startswith(str(site))
 
@@ -104,7 +104,7 @@ def test_a_failed_notebook_names_its_section_and_is_kept(private):
 @needs_tex
 def test_sections_without_records_say_not_run_and_a_bad_reference_fails(private):
     pdf = build.build_report(private, Store(private / "nothing"), {})
-    assert " ".join(text_of(pdf)).count("Not run.") == len(SECTIONS) - 1
+    assert " ".join(text_of(pdf)).count("Not run.") == len(SECTIONS) - 2
     with (private / "latex/sections/departures.tex").open("a") as file:
         file.write(r"See Figure~\ref{fig:absent}.")
     with pytest.raises(UserError, match=r"LaTeX failed .*undefined"):
@@ -153,7 +153,7 @@ def test_a_finding_says_no_more_than_the_runs_support(hybrid, dropout, verdict):
     assert verdict in who_is_lower(runs, "error", "n", "n =")
 
 
-@pytest.mark.parametrize("name", [name for name in SECTIONS if name != "method"])
+@pytest.mark.parametrize("name", [name for name in SECTIONS if name not in ("method", "claims")])
 def test_the_committed_report_and_notebooks_show_the_fullest_records(name, private):
     assert fullest_plan(SECTIONS[name], Store(SHIPPED / "results"))
     source = Study(SECTIONS[name], None, private).source
@@ -200,3 +200,30 @@ def test_the_code_in_the_documents_runs(page):
     exec("\n".join(blocks), names)
     assert names["logits"].isfinite().all()
     assert "HybridBootstrap" in repr(names["encoder"])
+
+
+def test_the_code_for_tables_runs():
+    page, names = (SHIPPED / "docs/tabular.md").read_text(), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)), names)
+    assert names["model"].score(names["X"][300:], names["y"][300:]) > 0.3
+    assert len(names["X2"]) == 2 * names["rows"]
+
+
+def test_links_in_the_documents_lead_somewhere():
+    for page in DOCUMENTS:
+        links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+        assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@needs_tex
+def test_a_new_section_needs_only_its_notebook(private):
+    section = Section("mine", lambda: [], {"paper": {}})
+    study = Study(section, "paper", private)
+    study.finding("first", "It is 100% new.")
+    study.table(pd.DataFrame({"a": [1]}), "second", "Z", "A table.", widths=[0.5])
+    preamble = (SHIPPED / "paper/paper.tex").read_text().split(r"\generated{state}")[0]
+    (private / "latex/paper.tex").write_text(
+        preamble + r"\begin{document}\further{mine}\end{document}"
+    )
+    (page,) = text_of(build.run_latexmk(private / "latex"))
+    assert re.search(r"mine.*100% new.*able Z: A table", page)

@@ -15,7 +15,7 @@ from tabulate import tabulate
 from ..experiments.records import Record, Store, provenance, thinned, write_sealed
 
 # %% ../../nbs/benchmarks/04_suites.ipynb #9f8a217f
-SUITES = ("layers", "engine", "tabular", "accuracy")
+SUITES = ("layers", "engine", "tabular", "accuracy", "calls")
 
 
 def run_suite(name: str) -> Record:

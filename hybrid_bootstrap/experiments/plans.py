@@ -203,5 +203,6 @@ def fullest_plan(section: Section, store: Store) -> Plan | None:
         same_data, work = data(plan.specs) == data(section.paper_runs), sum(map(cost, plan.specs))
         return plan.is_full_scale, same_data, work, PROFILES.index(plan.profile)
 
-    plans = sorted(known_plans(section, store), key=fullness, reverse=True)
+    usable = [plan for plan in known_plans(section, store) if plan.specs or not plan.digests]
+    plans = sorted(usable, key=fullness, reverse=True)
     return next((plan for plan in plans if not plan.missing(store)), None)

@@ -21,7 +21,7 @@ import papermill
 from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
-from ..experiments.catalogue import SECTIONS
+from ..experiments.catalogue import REPORT_ORDER, SECTIONS
 from ..experiments.files import SHIPPED, UserError
 from ..experiments.plans import Plan, fullest_plan, show_setting
 from ..experiments.records import Store
@@ -50,7 +50,7 @@ def run_section(name: str, out: Path, plan: Plan | None) -> Path:
         ) from error
     return copy
 
-# %% ../../nbs/report/05_build.ipynb #feb27947
+# %% ../../nbs/report/05_build.ipynb #d0da4619
 INSTALL_TEX = (
     "sudo apt-get install --no-install-recommends texlive-latex-recommended latexmk lmodern"
 )
@@ -95,9 +95,10 @@ def build_report(out: Path, store: Store, plans: Mapping[str, Plan]) -> Path:
         (out / stale).unlink(missing_ok=True)
     shutil.rmtree(latex / "generated", ignore_errors=True)
     (latex / "generated").mkdir(parents=True)
-    (latex / "sections").mkdir(exist_ok=True)
-    for source in (*sources.glob("*.tex"), *sources.glob("*.bib"), *sources.glob("sections/*.tex")):
-        shutil.copyfile(source, latex / source.relative_to(sources))
+    for pattern in ("*.tex", "*.bib", "sections/*.tex", "course/*.pdf"):
+        for source in sources.glob(pattern):
+            (copy := latex / source.relative_to(sources)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, copy)
 
     names = [name for name in SECTIONS if name in plans or fullest_plan(SECTIONS[name], store)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
@@ -106,6 +107,10 @@ def build_report(out: Path, store: Store, plans: Mapping[str, Plan]) -> Path:
     draft = any(plan.profile == "smoke" for plan in plans.values())
     switches = [rf"\draft{str(draft).lower()}", *(rf"\recorded{{{name}}}" for name in names)]
     (latex / "generated" / "state.tex").write_text("\n".join(switches) + "\n")
+    further = (rf"\further{{{name}}}" for name in names if name not in REPORT_ORDER)
+    (latex / "generated" / "further.tex").write_text(
+        "\n".join(["% Unlisted sections", *further, ""])
+    )
     notice = "DRAFT from the smoke profile: its numbers mean nothing. " * draft
     notice += "An independent reproduction of Kosar and Scott (2018)."
     notice += "".join(f" Not run: {name}." for name in SECTIONS if name not in names)

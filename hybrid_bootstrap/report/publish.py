@@ -25,13 +25,14 @@ def filled(document: str, blocks: dict[str, str]) -> str:
 
     return re.sub(r"<!-- (\S+) -->.*?<!-- /\1 -->", block, document, flags=re.DOTALL)
 
-# %% ../../nbs/report/06_publish.ipynb #62461ee2
-DOCUMENTS = (SHIPPED / "README.md", SHIPPED / "docs" / "performance.md")
+# %% ../../nbs/report/06_publish.ipynb #177a841e
+DOCUMENTS = (SHIPPED / "README.md", *sorted(SHIPPED.glob("docs/*.md")))
 
 
 def current_blocks() -> dict[str, str]:
-    """The sections' tables as SECTION/NAME, and the recorded benchmarks as bench/SUITE."""
-    tables = (SHIPPED / "paper" / "generated").glob("*/*.md")
+    """The sections' findings and tables as SECTION/NAME, and the recorded benchmarks as bench/SUITE."""
+    generated = SHIPPED / "paper" / "generated"
+    tables = [*generated.glob("*/*.txt"), *generated.glob("*/*.md")]
     blocks = {
         f"{path.parent.name}/{path.stem}": path.read_text(encoding="utf-8") for path in tables
     }

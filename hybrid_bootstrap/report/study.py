@@ -20,6 +20,7 @@ from matplotlib.figure import Figure
 from pylatexenc.latexencode import unicode_to_latex
 from tabulate import tabulate
 
+from ..experiments.catalogue import REPORT_ORDER
 from ..experiments.files import SHIPPED, UserError
 from ..experiments.plans import ABSENT, Plan, Section, fullest_plan, show_setting
 from ..experiments.records import Record, Store, as_row, workspace
@@ -66,6 +67,8 @@ def _chosen_plan(section: Section, profile: str | None, changes: Record, store: 
         raise UserError(f"{listing(changes)} can only change a profile; choose one as well")
     plan = section.plan(profile, changes).on_local_data(store)
     plan.save(store)
+    if plan.digests and not plan.specs:
+        raise UserError(f"{listing(plan.digests)} cannot be had; see the data folder in the manual")
     if plan.missing(store):
         from hybrid_bootstrap.experiments.executor import execute_plans
 
@@ -96,6 +99,9 @@ class Study:
 
     def _write(self, name: str, text: str) -> None:
         (self.fragments / name).write_text(text + "\n", encoding="utf-8")
+        if name.endswith(".tex") and self.plan.section.name not in REPORT_ORDER:
+            with (self.fragments / "everything.tex").open("a", encoding="utf-8") as file:
+                file.write(text + "\n\n")  # a section without prose of its own is set from this
 
     def _caption(self, kind: str, number: int | str, text: str, measured: bool) -> str:
         caption = f"{text} {self.source}".strip() if measured else text

@@ -36,7 +36,7 @@ def _all_passengers(fetch: bool) -> pd.DataFrame:
         from sklearn.datasets import fetch_openml
 
         try:
-            frame = fetch_openml(data_id=40945, cache=False, n_retries=0).frame
+            frame = fetch_openml("titanic", version=1, cache=False, n_retries=0).frame
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise FileNotFoundError(f"{given} is missing, and OpenML failed: {error}") from error
         with atomically(fetched) as file:
@@ -73,21 +73,7 @@ def _titanic(fetch: bool) -> Table:
     features = rows[["pclass", "sex", "age", "sibsp", "parch", "fare", "embarked"]]
     return features.astype(float).fillna(-1), rows.survived.astype(int)
 
-# %% ../../nbs/trees/02_data.ipynb #5fc2fece
-_FILES: dict[str, tuple[str, Any, dict[str, Any]]] = {  # file, target, how to read it
-    "adult": ("adult", 14, {"header": None, "na_values": "?"}),
-    "ames": ("ames_housing", "SalePrice", {"index_col": [0, 1]}),
-    "concrete": ("concrete", "strength", {}),
-    "credit": ("credit", "Balance", {"index_col": 0}),
-    "german": ("german_credit", "default", {}),
-    "heart": ("heart", "AHD", {"index_col": 0}),
-    "penguins": ("penguins", "species", {}),
-    "pima": ("pima", 8, {"header": None}),
-    "sonar": ("sonar", 60, {"header": None}),
-    "wine": ("winequality-red", "quality", {"sep": ";"}),
-}
-
-
+# %% ../../nbs/trees/02_data.ipynb #0d3b4858
 @cache
 def _read(name: str, folder: Path, fetch: bool) -> Table:
     from sklearn.datasets import load_breast_cancer, load_diabetes
@@ -100,10 +86,11 @@ def _read(name: str, folder: Path, fetch: bool) -> Table:
         return x, y
     if name == "titanic":
         return _titanic(fetch)
-    file, target, options = _FILES[name]
-    x = pd.read_csv(folder / "tabular" / f"{file}.csv", skipinitialspace=True, **options)
+    if (file := TABLES[name].file) is None:
+        raise ValueError("its entry names no file")
+    x = pd.read_csv(folder / "tabular" / file.name, skipinitialspace=True, **file.options)
     x = x.reset_index(drop=True)
-    y = x.pop(target)
+    y = x.pop(file.target)
     return x, y.astype("category").cat.codes if TABLES[name].classes else y
 
 
@@ -114,24 +101,7 @@ def load_table(name: str, fetch: bool = False) -> Table:
     except (OSError, ValueError, KeyError, AttributeError) as error:
         raise DataError(f"cannot read the table {name}: {error!r}") from error
 
-# %% ../../nbs/trees/02_data.ipynb #bf7b3650
-_STANDARD = {
-    "adult": "0da3c0ded1a5f534",
-    "ames": "991cb699919a10bb",
-    "cancer": "5bee786e9dfdef8f",
-    "concrete": "9114944b26c9eaa0",
-    "credit": "fe62bc58f08ed891",
-    "diabetes": "b1dd88c4cd90443d",
-    "german": "0c6057947f329043",
-    "heart": "6543b432aaa17491",
-    "penguins": "3f41c8d3df269afb",
-    "pima": "a7af9d0772c07d60",
-    "sonar": "a0d7e7e0d1d5061f",
-    "titanic": "a1a9577d2c55c432",
-    "wine": "34779b7f65c5f106",
-}
-
-
+# %% ../../nbs/trees/02_data.ipynb #05e044f1
 def table_digest(name: str, needed: bool = True) -> str:
     """A digest of the table, "" for the standard one, or `ABSENT` if it is needed and missing."""
     try:
@@ -142,7 +112,7 @@ def table_digest(name: str, needed: bool = True) -> str:
         raise
     text = x.to_csv(header=False, lineterminator="\n") + repr(y.tolist())
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return "" if digest == _STANDARD[name] else digest
+    return "" if digest == TABLES[name].digest else digest
 
 # %% ../../nbs/trees/02_data.ipynb #d7e57b0f
 class Part(NamedTuple):

@@ -1,0 +1,153 @@
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.error import URLError
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from hybrid_bootstrap.cli import main
+from hybrid_bootstrap.experiments.catalogue import SECTIONS
+from hybrid_bootstrap.experiments.data import DataError
+from hybrid_bootstrap.experiments.executor import execute
+from hybrid_bootstrap.experiments.files import SHIPPED
+from hybrid_bootstrap.experiments.plans import ABSENT
+from hybrid_bootstrap.experiments.records import Store
+from hybrid_bootstrap.report import build
+from hybrid_bootstrap.trees import boosting
+from hybrid_bootstrap.trees.data import Part, load_table, split, table_digest
+from hybrid_bootstrap.trees.specs import TABLES, TableSpec
+
+pytestmark = pytest.mark.usefixtures("private")
+SHARED = Path(SHIPPED.parent, "shared", "data")
+
+
+@pytest.fixture
+def openml(monkeypatch):
+    """Stands in for OpenML, which fails until it is given a frame."""
+    server = SimpleNamespace(frame=None, calls=0)
+
+    def fetch(*_, **__):
+        server.calls += 1
+        if server.frame is None:
+            raise URLError("no network")
+        return server
+
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", fetch)
+    return server
+
+
+@pytest.fixture
+def passengers():
+    random, rows = np.random.default_rng(0), 1309
+    columns = {name: random.integers(3, size=rows) for name in ("pclass", "sibsp", "parch", "fare")}
+    columns |= {"name": [f'Doe, "No. {row}"' for row in range(rows)], "ticket": "PC 1"}
+    columns |= {
+        "sex": random.choice(["female", "male"], rows),
+        "age": random.choice([30, np.nan], rows),
+    }
+    return pd.DataFrame(columns).assign(embarked="Q", survived=random.integers(2, size=rows))
+
+
+def test_figure_10_has_the_protocols_grid():
+    specs = [s for s in SECTIONS["tabular-trees"].plan("paper").specs if s.dataset == "cancer"]
+    original = [s for s in specs if not s.drop_rate and (s.level or s.variant == "none")]
+    assert len(original) == 164
+    assert sum(6 * s.rounds for s in original) == 8_592_000
+    assert {(s.depth, s.rate, s.bins, s.patience, s.folds) for s in original} == {
+        (2, 0.01, None, None, 5)
+    }
+    levels = sorted({s.level for s in original if s.level})
+    assert (len(levels), levels[0], round(levels[-1], 3)) == (24, 0.005, 0.269)
+    assert {(s.factor, s.penalty) for s in original if s.level} == {(1000, 1e-4)}
+
+
+def test_figure_9_has_the_protocols_fits():
+    levels, specs = {"hybrid": 0.45, "dropout": 0.65}, SECTIONS["mnist-trees"].plan("paper").specs
+    original = [s for s in specs if levels.get(s.variant) == s.level or s.rate == 0.01]
+    assert (len(original), sum(s.rounds for s in original)) == (23, 13_000)
+    assert {(s.depth, s.penalty, s.bins, s.per_class) for s in original} == {(6, 1e-4, None, 100)}
+
+
+@pytest.mark.parametrize("bins", [None, 8])
+def test_only_a_folds_training_rows_are_expanded(bins, monkeypatch):
+    ids, seen, make = np.arange(40.0), [], boosting.expansion_for
+    monkeypatch.setattr(boosting, "expansion_for", lambda *a: seen.append(make(*a)) or seen[-1])
+    spec = TableSpec("cancer", variant="hybrid", level=1, factor=20, rounds=2, folds=5, bins=bins)
+    boosting.fold_curves(spec, Part(np.tile(ids[:, None], 3), ids % 2), boosting.Deadline(), 1)
+    left_out = [set(ids) - set(expansion.rows(0, 640).X.ravel()) for expansion in seen]
+    assert sorted(row for rows in left_out for row in rows) == list(ids)
+
+
+def test_without_titanic_its_panel_says_so(openml, private, capsys):
+    assert main(["train", "tabular-trees", "--profile", "smoke", "-p", "tables", "cancer,titanic", "--out", "."]) == 0
+    assert "cannot be fetched: titanic" in capsys.readouterr().out
+    store = Store(private / "results")
+    plan = (
+        SECTIONS["tabular-trees"].plan("smoke", {"tables": "cancer,titanic"}).on_local_data(store)
+    )
+    assert plan.digests == {"titanic": ABSENT}
+    assert {record["spec"]["dataset"] for record in store.all("runs")} == {"cancer"}
+
+    # A table that needs no server goes through the same branch of the notebook.
+    build.run_section(
+        "tabular-trees", private, plan.section.plan("smoke", {"tables": "cancer,pima"})
+    )
+    assert (
+        "pima is not available" in (private / "latex/generated/tabular-trees/chosen.md").read_text()
+    )
+
+
+def test_recorded_runs_need_no_table(openml):
+    plan = SECTIONS["tabular-trees"].plan("reduced").on_local_data(Store(SHIPPED / "results"))
+    assert (plan.digests, openml.calls) == ({}, 0)
+
+
+def test_titanic_from_openml_is_fetched_once_and_is_not_the_standard_split(openml, passengers):
+    openml.frame = passengers
+    digest = table_digest("titanic")
+    parts = split(TableSpec("titanic", digest))
+    assert digest not in ("", ABSENT)
+    assert (parts["train"].x.shape, parts["test"].x.shape, openml.calls) == ((891, 7), (418, 7), 1)
+    assert set(parts["train"].x.age) == {30, -1}
+
+
+def test_kaggles_test_labels_come_from_the_full_list(passengers, private):
+    folder, kaggle = private / "data" / "titanic", passengers.rename(columns=str.title)
+    folder.mkdir()
+    kaggle[:891].to_csv(folder / "train.csv")
+    unlabelled = kaggle[891:].drop(columns="Survived")
+    unlabelled.assign(Name=unlabelled.Name.str.replace('"', '""')).to_csv(folder / "test.csv")
+    passengers[::-1].to_csv(folder / "titanic3.csv", lineterminator="\r")
+    assert load_table("titanic")[1].tolist() == passengers.survived.tolist()
+
+
+def test_a_damaged_table_is_an_error_and_not_an_absence(private):
+    (private / "data" / "tabular").mkdir()
+    (private / "data" / "tabular" / "concrete.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(DataError, match=r"concrete.*strength"):
+        table_digest("concrete")
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="the public tables are not at hand")
+def test_the_public_tables_are_the_standard_ones(monkeypatch):
+    monkeypatch.setenv("HYBRID_BOOTSTRAP_DATA", str(SHARED))
+    for name, about in TABLES.items():
+        assert (load_table(name)[0].shape, table_digest(name)) == (about[:2], "")
+
+
+def test_a_budget_abandons_a_long_fit_and_a_missing_xgboost_spares_the_networks(
+    private, tiny, monkeypatch
+):
+    short, store = TableSpec("cancer", rounds=2), Store(private / "results")
+    endless = replace(short, rounds=10**9)
+    tally = execute([short, endless], store, deadline=time.time() + 3, show_progress=False)
+    assert endless in tally.missing
+    assert not tally.errors
+
+    monkeypatch.setattr("hybrid_bootstrap.experiments.workers.find_spec", lambda name: None)
+    trees = TableSpec("mnist-5k", per_class=8, rounds=1)
+    tally = execute([trees, tiny()], store, show_progress=False)
+    assert list(tally.errors) == list(tally.missing) == [trees]
