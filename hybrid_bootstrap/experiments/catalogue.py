@@ -16,7 +16,7 @@ from .. import sections as notebooks
 from .files import UserError, check_choice
 from .plans import PROFILES, Plan, Section, Settings, known_plans
 from .records import Record, Store
-from .specs import cost
+from .specs import BaseSpec, cost
 from ..trees.specs import spec_from
 
 # %% ../../nbs/experiments/17_catalogue.ipynb #d5d4c877
@@ -74,12 +74,12 @@ def choose_plans(
         for section in sections
     ]
 
-# %% ../../nbs/experiments/17_catalogue.ipynb #a68ea421
-def _paces(records: list[Record]) -> dict[object, tuple[float, str]]:
+# %% ../../nbs/experiments/17_catalogue.ipynb #c1a72c5a
+def _paces(done: dict[BaseSpec, Record]) -> dict[object, tuple[float, str]]:
     """For each network or model, the seconds per unit of cost and the device that they hold for."""
     seen: dict[object, list[tuple[float, str]]] = {}
-    for record in sorted(records, key=lambda record: record["provenance"]["date"]):
-        spec, facts = spec_from(record["spec"]), record["provenance"]
+    for spec, record in sorted(done.items(), key=lambda pair: pair[1]["provenance"]["date"]):
+        facts = record["provenance"]
         if not (spec.draft or record["diverged"]):
             pace = facts["machine_seconds"] / cost(spec)
             seen.setdefault(spec.kind[0], []).append((pace, facts["device"]))
@@ -91,11 +91,13 @@ def _paces(records: list[Record]) -> dict[object, tuple[float, str]]:
 
 def status(store: Store) -> list[dict[str, Any]]:
     """One row for each plan of each section that trains something."""
-    paces, rows = _paces(store.all("runs")), []
+    done = {spec_from(record["spec"]): record for record in store.all("runs")}
+    paces, rows = _paces(done), []
     for section in SECTIONS.values():
         plans = [plan for plan in known_plans(section, store, TRAINING_ORDER) if plan.specs]
         for plan in plans:
-            missing, total = plan.missing(store), len(plan.runs_in(store))
+            runs = plan.runs_in(store)
+            missing, total = [spec for spec in runs if spec not in done], len(runs)
             known = all(spec.kind[0] in paces for spec in plan.specs)
             left = sum(paces[spec.kind[0]][0] * cost(spec) for spec in missing) if known else None
             rows.append(

@@ -103,6 +103,8 @@ class Plan:
 
     def _marked(self, specs: Sequence[BaseSpec]) -> list[BaseSpec]:
         draft, digest = self.profile == "smoke", self.digests.get
+        if not (draft or self.digests):
+            return list(specs)
         return [replace(spec, draft=draft, data_digest=digest(spec.dataset, "")) for spec in specs]
 
     def _stages(self, store: Store | None) -> list[list[BaseSpec]]:
@@ -116,14 +118,15 @@ class Plan:
                 stages.append(self._marked(runs.send(records)))
         return stages
 
-    def runs_in(self, store: Store | None) -> list[BaseSpec]:
+    def runs_in(self, store: Store) -> list[BaseSpec]:
         """All the runs. Those after a stage that `store` lacks only stand in for the real ones."""
-        return _distinct(self._stages(store))
+        staged = inspect.isgeneratorfunction(self.section.runs)
+        return _distinct(self._stages(store)) if staged else self.specs
 
     @cached_property
     def specs(self) -> list[BaseSpec]:
         """All the runs, as far as they are known without any record."""
-        return self.runs_in(None)
+        return _distinct(self._stages(None))
 
     def ready(self, store: Store) -> list[BaseSpec]:
         """The runs up to the end of the first stage that is not fully recorded."""

@@ -139,7 +139,7 @@ class TableSpec(BaseSpec):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return f"{self.model}, {'histogram' if self.bins else 'exact'}", self.dataset
+        return self.model, self.dataset, self.bins is None
 
 
 def spec_from(fields: Mapping[str, Any]) -> BaseSpec:
