@@ -31,7 +31,8 @@ def test_each_rule_can_hold_fail_and_stay_open(rule, holds, fails, borderline):
     verdicts = [rule("", value + WOBBLE, 10).verdict for value in (holds, fails, borderline)]
     assert verdicts == ["confirmed", "contradicted", "inconclusive"]
     assert rule("", holds + WOBBLE.shift(), 10).verdict == "inconclusive"  # a run diverged
-    assert rule("", pd.Series([fails]), 10).verdict == "inconclusive"
+    alone = "contradicted" if rule is rules.number else "inconclusive"
+    assert rule("", pd.Series([fails]), 10).verdict == alone
 
 
 def test_a_difference_needs_an_interval_and_pairs_are_used():
@@ -41,6 +42,12 @@ def test_a_difference_needs_an_interval_and_pairs_are_used():
     assert rules.lower("", pd.Series([1.0, 1.0]), 10).verdict == "inconclusive"
     splits = pd.Series([10.0, 50, 20, 80, 30])
     assert rules.lower("", splits - 1 + WOBBLE, splits).verdict == "confirmed"
+
+
+def test_no_gain_both_helps_and_does_not_help():
+    cases = (10 + WOBBLE, 9.5 + WOBBLE, 10 + 30 * WOBBLE)
+    verdicts = [rules.not_lower("", a, 10).verdict for a in cases]
+    assert verdicts == ["confirmed", "contradicted", "inconclusive"]
 
 
 def test_a_false_direction_is_rarely_confirmed():
@@ -79,7 +86,7 @@ def test_a_claim_follows_its_records(hybrid, dropout, verdict, private):
     ("profile", "hybrid", "verdict"),
     [
         ("paper", 0.0081, "confirmed"),
-        ("paper", 0.012, "inconclusive"),
+        ("paper", 0.012, "contradicted"),
         ("reduced", 0.0081, "inconclusive"),
     ],
 )

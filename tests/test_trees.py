@@ -82,7 +82,22 @@ def test_only_a_folds_training_rows_are_expanded(bins, monkeypatch):
 
 
 def test_without_titanic_its_panel_says_so(openml, private, capsys):
-    assert main(["train", "tabular-trees", "--profile", "smoke", "-p", "tables", "cancer,titanic", "--out", "."]) == 0
+    assert (
+        main(
+            [
+                "train",
+                "tabular-trees",
+                "--profile",
+                "smoke",
+                "-p",
+                "tables",
+                "cancer,titanic",
+                "--out",
+                ".",
+            ]
+        )
+        == 0
+    )
     assert "cannot be fetched: titanic" in capsys.readouterr().out
     store = Store(private / "results")
     plan = (
@@ -136,6 +151,14 @@ def test_the_public_tables_are_the_standard_ones(monkeypatch):
     monkeypatch.setenv("HYBRID_BOOTSTRAP_DATA", str(SHARED))
     for name, about in TABLES.items():
         assert (load_table(name)[0].shape, table_digest(name)) == (about[:2], "")
+
+
+def test_a_run_too_large_for_memory_spares_the_others(private):
+    small = TableSpec("cancer", variant="hybrid", level=0.1, factor=2, rounds=1)
+    huge = replace(small, factor=10**9)
+    tally = execute([huge, small], Store(private / "results"), show_progress=False)
+    assert list(tally.missing) == [huge]
+    assert "GiB" in tally.errors[huge]
 
 
 def test_a_budget_abandons_a_long_fit_and_a_missing_xgboost_spares_the_networks(

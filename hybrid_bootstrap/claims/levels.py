@@ -6,14 +6,15 @@
 __all__ = ['Parts', 'METHODS', 'KINDS', 'c2', 'sweep', 'c3', 'c7', 'c8', 'c9', 'ablation', 'c4', 'c5', 'c6', 'c10', 'c11', 'c12',
            'c13']
 
-# %% ../../nbs/claims/03_levels.ipynb #6be7c2ec
+# %% ../../nbs/claims/03_levels.ipynb #15794058
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from .evidence import ASSERTED, Claim, Evidence, NotRun, by_seed, claim
-from .rules import Comparison, lower, much_lower, no_higher, similar
+from .evidence import ASSERTED, Claim, Evidence, by_seed, claim
+from .rules import Comparison, higher, lower, much_lower, not_lower, similar
 from ..sections import ablations
 
 # %% ../../nbs/claims/03_levels.ipynb #ab0eadad
@@ -84,12 +85,12 @@ def ablation(runs: Evidence, name: str, metric: str = "test_error") -> pd.Series
 
 @claim(4, "Rescaling by 1/(1 − p) does not help the hybrid bootstrap", "Figure 10, for trees")
 def c4(runs: Evidence) -> Parts:
-    errors = (ablation(runs, arm) for arm in (ablations.REFERENCE, "rescaled"))
-    yield no_higher("network error, plain vs rescaled", *errors)
+    errors = (ablation(runs, arm) for arm in ("rescaled", ablations.REFERENCE))
+    yield not_lower("network error, rescaled vs plain", *errors)
     trees = runs("tabular-trees").query("level > 0")
     for name in ("cancer", "titanic"):
-        variants = ("hybrid", "hybrid-normalised")
-        yield no_higher(
+        variants = ("hybrid-normalised", "hybrid")
+        yield not_lower(
             f"{name} loss",
             *(by_seed(trees, "test_loss", dataset=name, variant=v) for v in variants),
         )
@@ -119,34 +120,35 @@ def c11(runs: Evidence) -> Parts:
     yield lower("early loss, p = 1/6 vs 1/2", ablation(runs, "light, fixed", "early"), stalled)
     yield lower("u = 1 vs p = 1/2", ablation(runs, "very heavy, sampled", "early"), stalled)
 
-# %% ../../nbs/claims/03_levels.ipynb #b867de3e
-def _ratios(runs: Evidence) -> pd.DataFrame:
-    """By stretch of epochs (rows) and weight layer."""
-    run = runs("gradients").iloc[0]
-    if run.diverged:
-        raise NotRun("the run of gradients diverged")
-    counts, sums = np.array(run.probe_counts), np.array(run.probe_sums, dtype=float)
-    ratios = {}
-    for layer, (count, total) in enumerate(zip(counts, sums, strict=True)):
-        middle = count.shape[1] // (4 if layer == 0 else 2)  # the input's level is halved
+# %% ../../nbs/claims/03_levels.ipynb #3515e27f
+def _ratios(runs: Evidence, layer: int, start: float, stop: float) -> pd.Series:
+    """By seed, for a weight layer, between two shares of the training."""
+
+    def ratio(run: pd.Series) -> float:
+        counts, sums = (
+            np.array(run[name][layer], float) for name in ("probe_counts", "probe_sums")
+        )
+        during = slice(int(start * len(counts)), math.ceil(stop * len(counts)))
+        middle = counts.shape[1] // (4 if layer == 0 else 2)  # the input's level is halved
         halves = (slice(middle, None), slice(middle))
-        heavy, light = (pd.Series(total[:, at].sum(1)) / count[:, at].sum(1) for at in halves)
-        ratios[layer] = heavy / light
-    return pd.DataFrame(ratios)
+        heavy, light = (sums[during, at].sum() / counts[during, at].sum() for at in halves)
+        return math.nan if run.diverged else float(heavy / light)
+
+    return runs("gradients").set_index("seed").apply(ratio, axis=1)
 
 
 @claim(12, "As training goes on, lower levels give smaller gradients", "Figure 4")
 def c12(runs: Evidence) -> Parts:
-    ratios = _ratios(runs).mean(axis=1)
-    tenth = max(len(ratios) // 10, 1)
-    early, late = (part.reset_index(drop=True) for part in (ratios.head(tenth), ratios.tail(tenth)))
-    yield lower("inverse ratio in the last tenth vs 1", 1 / late, 1)
-    yield lower("ratio, first vs last tenth", early, late)
+    early, late = (
+        pd.concat([_ratios(runs, layer, *during) for layer in range(5)], axis=1).mean(axis=1)
+        for during in ((0, 0.1), (0.5, 1))
+    )
+    yield higher("ratio in the last half vs 1", late, 1)
+    yield higher("last half vs first tenth", late, early)
 
 
 @claim(13, "That effect is weaker far from the output", "Figure 4")
 def c13(runs: Evidence) -> Parts:
-    ratios = _ratios(runs)
-    late = ratios.tail(len(ratios) // 2)
-    yield lower("ratio in the last half, conv 1 vs dense", late[0], late[4])
-    yield lower("conv 2 vs dense, whose levels have the same range", late[1], late[4])
+    for layer in (0, 1):
+        late = (_ratios(runs, at, 0.5, 1) for at in (layer, 4))
+        yield lower(f"ratio in the last half, conv {layer + 1} vs dense", *late)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from .evidence import ASSERTED, Claim, Evidence, NotRun, by_seed, claim
 from .levels import METHODS, Parts, ablation
-from .rules import higher, lower, no_higher, number, similar
+from .rules import higher, lower, much_lower, not_lower, number, similar
 
 # %% ../../nbs/claims/04_networks.ipynb #ab806bfe
 def _holdout_errors(runs: Evidence) -> pd.DataFrame:
@@ -75,25 +75,27 @@ def c18(runs: Evidence) -> Parts:
     for layer in (2, 3):
         yield lower(f"conv {layer}, grid vs basic", *_correlations(runs, False, layer))
     for layer in (1, 4):
-        yield no_higher(f"conv {layer}, basic vs grid", *_correlations(runs, False, layer)[::-1])
+        yield not_lower(f"conv {layer}, grid vs basic", *_correlations(runs, False, layer))
 
 
 @claim(19, "That pattern vanishes from a sphered start", "not plotted")
 def c19(runs: Evidence) -> Parts:
     for layer in (2, 3):
-        yield no_higher(f"conv {layer}, basic vs grid", *_correlations(runs, True, layer)[::-1])
+        yield not_lower(f"conv {layer}, grid vs basic", *_correlations(runs, True, layer))
 
 # %% ../../nbs/claims/04_networks.ipynb #afb46aa6
 @claim(20, "The hybrid bootstrap clearly beats dropout, especially with few examples", "Figure 7")
 def c20(runs: Evidence) -> Parts:
-    table = runs("training-size")
+    table, ratios = runs("training-size"), []
     for sizes, rows in (
         ("n ≤ 4", table[table.per_class <= 4]),
         ("n > 4", table[table.per_class > 4]),
     ):
         for metric in ("error", "loss"):
-            pair = (by_seed(rows, f"test_{metric}", method=method) for method in METHODS)
-            yield lower(f"mean {metric} at {sizes}, hybrid vs dropout", *pair)
+            hybrid, dropout = (by_seed(rows, f"test_{metric}", method=method) for method in METHODS)
+            yield lower(f"mean {metric} at {sizes}, hybrid vs dropout", hybrid, dropout)
+        ratios.append(hybrid / dropout)
+    yield lower("ratio of the losses, small vs large n", *ratios)
 
 
 @claim(
@@ -175,7 +177,7 @@ def c28(runs: Evidence) -> Parts:
     rows = rows.assign(before=rows.apply(before_the_fourth_cut, axis=1)).set_index(
         ["dataset", "seed"]
     )
-    yield lower(
+    yield much_lower(
         "error at the end, as a share of that before them", rows.test_error / rows.before, 1
     )
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TOLERANCE', 'CONFIRMED', 'CONTRADICTED', 'INCONCLUSIVE', 'NOT_RUN', 'NOT_TESTABLE', 'Comparison', 'lower', 'higher',
-           'much_lower', 'no_higher', 'similar', 'different', 'number', 'verdict_of']
+           'much_lower', 'no_higher', 'similar', 'not_lower', 'different', 'number', 'verdict_of']
 
 # %% ../../nbs/claims/01_rules.ipynb #24cca074
 import math
@@ -77,16 +77,26 @@ def similar(label: str, a: pd.Series, b: pd.Series | float) -> Comparison:
     return _compare(label, a, b, (-1, 1))
 
 
+def not_lower(label: str, a: pd.Series, b: pd.Series | float) -> Comparison:
+    """Whatever would confirm `lower` contradicts this."""
+    result = _compare(label, a, b, (-1, math.inf))
+    return (
+        result._replace(verdict=CONTRADICTED) if lower(label, a, b).verdict == CONFIRMED else result
+    )
+
+
 def different(label: str, a: pd.Series, b: pd.Series | float) -> Comparison:
     result = lower(label, a, b)
     return result._replace(verdict=CONFIRMED) if result.verdict == CONTRADICTED else result
 
 
 def number(label: str, ours: pd.Series, published: float) -> Comparison:
-    """`similar`, except that one run within the margin confirms, as the original had only one."""
+    """`similar`, except that a single run is judged by itself, as the original had only one."""
     result = similar(label, ours, published)
-    close = len(ours) == 1 and abs(result.a - published) < TOLERANCE * abs(published)
-    return result._replace(verdict=CONFIRMED) if close else result
+    if len(ours) > 1 or math.isnan(result.a):
+        return result
+    close = abs(result.a - published) < TOLERANCE * abs(published)
+    return result._replace(verdict=CONFIRMED if close else CONTRADICTED)
 
 # %% ../../nbs/claims/01_rules.ipynb #465755f8
 def verdict_of(comparisons: Iterable[Comparison], needs_full_scale: bool, full_scale: bool) -> str:

@@ -11,7 +11,15 @@ import pandas as pd
 
 from .evidence import ASSERTED, Claim, Evidence, by_seed, claim
 from .levels import METHODS, Parts
-from .rules import different, higher, lower, much_lower, no_higher, similar
+from hybrid_bootstrap.claims.rules import (
+    different,
+    higher,
+    lower,
+    much_lower,
+    no_higher,
+    not_lower,
+    similar,
+)
 from ..sections.mnist_trees import LEVELS
 from ..sections.table_ablations import DEPTHS, by_split
 from ..sections.tabular_trees import VARIANTS, chosen
@@ -86,7 +94,9 @@ def c36(runs: Evidence) -> Parts:
         "drop_rate == 0 and (variant == 'none' or variant == 'hybrid')"
     )
     most = grid.groupby(["variant", "seed"]).trees.max()
-    yield much_lower("most trees on the grid, hybrid vs L2", most["hybrid"], most["none"])
+    yield much_lower(
+        "most trees on each grid, under their caps, hybrid vs L2", most["hybrid"], most["none"]
+    )
 
 
 @claim(
@@ -105,11 +115,7 @@ def c35(runs: Evidence) -> Parts:
     arms = by_split(runs("table-ablations"))
     yield lower("depth 1, scaled vs not", arms["random-scale, depth 1"], arms["copies, depth 1"])
     for d in DEPTHS[1:]:
-        yield no_higher(
-            f"depth {d}, not vs scaled",
-            arms[f"copies, depth {d}"],
-            arms[f"random-scale, depth {d}"],
-        )
+        yield not_lower(f"depth {d}", arms[f"random-scale, depth {d}"], arms[f"copies, depth {d}"])
 
 
 @claim(38, "An ensemble of hybrid and L2 models works well: no worse than either", ASSERTED)
@@ -140,7 +146,7 @@ def c40(runs: Evidence) -> Parts:
     exact, ridge = (arms.filter(regex=f"^{model}, ") for model in ("exact", "ridge"))
     yield similar("error relative to ridge", (exact / ridge.to_numpy()).mean(axis=1), 1)
     seconds = (arms.filter(like=f"{model} seconds").sum(axis=1) for model in ("ridge", "exact"))
-    yield much_lower("seconds, ridge vs the exact solution", *seconds)
+    yield much_lower("seconds, ridge vs our exact solution (the original samples)", *seconds)
 
 
 @claim(41, "Its benefit may depend on the basis of the features, less so in networks", ASSERTED)

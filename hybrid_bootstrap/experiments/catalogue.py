@@ -42,7 +42,7 @@ TRAINING_ORDER = (
     SECTIONS["benchmarks"].plan("reduced"),
     *_paper("fair-comparison", "ablations", "checks"),
     *_paper("training-size", seeds=5),
-    *_paper("mlp", "choosing-p", seeds=3),
+    *_paper("mlp", "choosing-p", "gradients", seeds=3),
     *_paper("benchmarks", "table-ablations", "tabular-defaults", "tabular-trees", "mnist-trees"),
     *_paper(*(name for name in SECTIONS if name not in REPORT_ORDER)),
 )

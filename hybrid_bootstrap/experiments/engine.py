@@ -52,6 +52,7 @@ class Outcome:
     record: Record | None = None
     error: str | None = None
     pace: float | None = None  # seconds per unit of cost
+    about_data: bool = True  # the error holds for every run on the same data
 
 # %% ../../nbs/experiments/13_engine.ipynb #912ec839
 GPU_STEPS_PER_TURN = 8

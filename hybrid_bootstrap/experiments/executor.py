@@ -52,7 +52,9 @@ class Tally:
         if outcome.record:
             self.trained += 1
             del self.missing[spec]
-        elif outcome.error:  # about the data, so it holds for every run on the same images
+        elif outcome.error and not outcome.about_data:
+            self.errors[spec] = outcome.error
+        elif outcome.error:
             self.errors |= {s: outcome.error for s in self.missing if _needs(s) >= _needs(spec)}
 
     def worth_starting(self, specs: Iterable[BaseSpec], rules: Rules) -> Iterator[BaseSpec]:

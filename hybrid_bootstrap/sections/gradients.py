@@ -11,7 +11,11 @@ from ..experiments.specs import S1500, Spec
 
 # %% ../../nbs/sections/gradients.ipynb #882673ae
 def runs(
-    dataset: str = "mnist", epochs: int = 1500, probes: int = 100, test_per_class: int | None = None
+    dataset: str = "mnist",
+    epochs: int = 1500,
+    probes: int = 100,
+    test_per_class: int | None = None,
+    seeds: int = 1,
 ) -> list[Spec]:
     return [
         Spec(
@@ -22,7 +26,9 @@ def runs(
             stages=S1500.over(epochs),
             gradient_probes=probes,
             test_per_class=test_per_class,
+            seed=seed,
         )
+        for seed in range(seeds)
     ]
 
 

@@ -42,7 +42,12 @@ def as_rows(X: Any) -> Any:
 # %% ../../nbs/tabular/08_columns.ipynb #45fc0f8d
 MOST_CATEGORIES = 100
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
-_DATES = ("datetime64", "datetime", "date")
+_DATES = ("datetime64", "datetime", "date", "period")
+
+
+def _as_times(values: pd.Series) -> pd.Series:
+    periods = isinstance(values.dtype, pd.PeriodDtype)
+    return pd.to_datetime(values.dt.to_timestamp() if periods else values, utc=True)
 
 
 def _as_word(value: object) -> str:
@@ -68,7 +73,7 @@ class Column:
         if values.dtype.kind == "c":
             raise ValueError(f"Complex data not supported, in column {self.name!r}")
         if holds in _DATES:
-            self.origin = pd.to_datetime(values, utc=True).min()
+            self.origin = _as_times(values).min()
         elif holds not in _NUMBERS and not self.is_duration:
             codes, words = self._words(values)
             counts = pd.Series(np.bincount(codes + 1)[1:], words).groupby(level=0).sum()
@@ -89,10 +94,16 @@ class Column:
         if self.categories is not None:
             codes, words = self._words(values)
             known = self.categories.get_indexer(words)
+            if values.dtype.kind in "iuf":  # a reader has turned codes such as "01" into numbers
+                numbers = pd.to_numeric(self.categories, errors="coerce")
+                spelt = {n: code for code, n in enumerate(numbers) if (numbers == n).sum() == 1}
+                known = np.array(
+                    [spelt.get(float(w), k) for w, k in zip(words, known, strict=True)]
+                )
             return np.append(np.where(known < 0, len(self.categories), known), np.nan)[codes]
         try:
             if self.origin is not None:
-                values = (pd.to_datetime(values, utc=True) - self.origin).dt.total_seconds()
+                values = (_as_times(values) - self.origin).dt.total_seconds()
             elif self.is_duration:
                 values = pd.to_timedelta(values).dt.total_seconds()
             return np.asarray(values.to_numpy(dtype=float, na_value=np.nan))
@@ -141,7 +152,11 @@ class Indicators(Columns):
             # A column with no value at all is filled in any case.
             self.medians = np.where(np.isnan(medians), 0, medians if fill else np.nan)
         named = self.columns and all(isinstance(column.name, str) for column in self.columns)
-        self.names = list(X.columns) if named and not self.sizes else None
+        names = [
+            column.name for place, column in enumerate(self.columns) if place not in self.sizes
+        ]
+        names += [f"text{p}_{code}" for p, size in self.sizes.items() for code in range(size + 1)]
+        self.names = names if named else None
 
     def transform(self, X: Any) -> Any:
         codes = self.codes(X)
@@ -152,6 +167,6 @@ class Indicators(Columns):
         if self.medians is not None and not sparse.issparse(X) and np.isnan(codes).any():
             codes = np.where(np.isnan(codes), self.medians, codes)
         if indicators:
-            return np.hstack([np.delete(codes, list(self.sizes), axis=1), *indicators])
+            codes = np.hstack([np.delete(codes, list(self.sizes), axis=1), *indicators])
         named = self.names is not None and not sparse.issparse(codes)
         return pd.DataFrame(codes, columns=self.names) if named else codes

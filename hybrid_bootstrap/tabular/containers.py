@@ -201,7 +201,7 @@ class PandasTable(_Frame):
             if values is None:
                 values = pd.Series(column.take(sources), index, dtype, copy=False)
             if by is not None:
-                values = values * by
+                values = values * (by.view(np.uint8) if by.dtype == bool else by)
                 values = values.astype(dtype) if by.dtype == bool or dtype.kind == "f" else values
             columns[place] = values
         frame = pd.DataFrame(columns, index, copy=False)

@@ -216,7 +216,7 @@ class HybridBootstrapClassifier(ClassifierMixin, _HybridBootstrap):
         None is XGBoost, whose depth, sampling and rounds are tuned as well.
     u : "auto", float or list of floats
         Each expanded row draws its level from Uniform(0, u). "auto" is the list 0, 0.05, 0.15, 0.4,
-        0.8. Of a list, the best level is blended with level 0. A single level is used as it is.
+        0.8. If a list has 0, its best other level is blended with that; if not, it is used alone.
     factor : "auto" or int
         The copies of each row. "auto" falls as the table grows.
     cv : int, splitter or list of splits, optional

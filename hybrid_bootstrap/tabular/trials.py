@@ -76,6 +76,10 @@ class Folds:
             raise ValueError("cv gives no fold with both training and validation rows")
         if any(np.isin(held, train).any() for train, held in splits):
             raise ValueError("cv puts a row in both the training and the validation part of a fold")
+        if groups is not None and any(np.isin(groups[a], groups[b]).any() for a, b in splits):
+            raise ValueError(
+                "cv splits a group: use a splitter that reads groups, or pass no groups"
+            )
         self.pairs = [(rows.take(train), rows.take(held)) for train, held in splits]
         self.held_out = replace(rows, x=None).take(np.concatenate([held for _, held in splits]))
 

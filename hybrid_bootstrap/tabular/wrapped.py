@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from sklearn import config_context
 from sklearn.base import clone
-from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
+from sklearn.compose import ColumnTransformer
 from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
@@ -27,13 +27,21 @@ from .trials import SHARES, Folds, Rows, Trial
 # %% ../../nbs/tabular/11_wrapped.ipynb #c138fea7
 def parts_of(estimator: Any) -> list[Any]:
     nested = estimator.get_params(deep=True).values()
-    return [estimator, *(p for p in nested if hasattr(p, "get_params") and not isinstance(p, type))]
+    return [
+        estimator,
+        *(
+            p
+            for p in nested
+            if hasattr(p, "fit") and hasattr(p, "get_params") and not isinstance(p, type)
+        ),
+    ]
 
 
 def refuse_self_validation(estimator: Any) -> None:
     for part in parts_of(estimator):
         params = part.get_params(deep=False)
         splits = "cv" in params and not (isinstance(params["cv"], str) and params["cv"] == "prefit")
+        splits |= type(part).__name__ in ("LassoLarsIC", "ARDRegression")  # by counting the rows
         if splits or params.get("probability") is True or params.get("train_split") is not None:
             raise ValueError(
                 f"{type(part).__name__} validates on its own training rows, and on an expansion it "
@@ -66,20 +74,45 @@ def _reads_raw_columns(estimator: Any) -> bool:
 
 
 def _takes_gaps(estimator: Any) -> bool:
-    if not isinstance(estimator, Pipeline):
-        return bool(get_tags(estimator).input_tags.allow_nan)
-    steps = [step for _, step in estimator.steps if hasattr(step, "fit")]
-    imputes = [type(step).__name__.endswith("Imputer") for step in steps]
-    return all(map(_takes_gaps, steps[: imputes.index(True)] if any(imputes) else steps))
+    if any(type(p).__name__.endswith(("Imputer", "MissingIndicator")) for p in parts_of(estimator)):
+        return True
+    if isinstance(estimator, Pipeline):
+        return all(_takes_gaps(step) for _, step in estimator.steps if hasattr(step, "fit"))
+    return bool(get_tags(estimator).input_tags.allow_nan)
+
+
+def _takes_weights(part: Any) -> bool:
+    return hasattr(part, "predict") and has_fit_parameter(part, "sample_weight")
 
 
 def _weight_keyword(estimator: Any) -> str | None:
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
         return (keyword := _weight_keyword(last)) and f"{name}__{keyword}"
-    if isinstance(estimator, TransformedTargetRegressor):
-        return _weight_keyword(estimator.regressor) if estimator.regressor else "sample_weight"
-    return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None
+    return "sample_weight" if _takes_weights(estimator) else None
+
+
+def _fit_weighted(estimator: Any, x: Any, y: Array, weights: Array) -> None:
+    """Hand the weights over directly or, inside a meta-estimator, by scikit-learn's routing."""
+    keyword, parts = _weight_keyword(estimator), parts_of(estimator)
+    if (weights == 1).all() or not any(map(_takes_weights, parts)):
+        if np.ptp(weights):
+            raise ValueError(f"{type(estimator).__name__} takes no sample_weight")
+        estimator.fit(x, y)
+        return
+    with config_context(enable_metadata_routing=keyword is None):
+        for part in parts if keyword is None else ():
+            if has_fit_parameter(part, "sample_weight"):
+                part.set_fit_request(sample_weight=_takes_weights(part))
+        estimator.fit(x, y, **{keyword or "sample_weight": weights})
+
+
+_PER_STEP = (
+    "SGD",
+    "MLP",
+    "Perceptron",
+    "PassiveAggressive",
+)  # their penalty does not sum over rows
 
 
 class Fitted:
@@ -98,16 +131,14 @@ class Fitted:
             )
             y = np.searchsorted(self.seen, y) if counts_from_0 else rows.classes[y]
             estimator = estimator if len(self.seen) > 1 else DummyClassifier()
-        keyword = _weight_keyword(estimator)
-        if keyword is None and np.ptp(weights):
-            raise ValueError(f"{type(estimator).__name__} takes no sample_weight")
         if noise:
             expansion = Expansion(x, y, sample_weight=weights, **noise)
             x, y, weights, _ = expansion.rows(0, expansion.shape[0])
-            weights = weights / expansion.factor
-        weighting = {keyword: weights} if keyword and (weights != 1).any() else {}
-        with config_context(enable_metadata_routing=False):
-            estimator.fit(self.features(x), y, **weighting)
+            per_step = any(
+                type(part).__name__.startswith(_PER_STEP) for part in parts_of(estimator)
+            )
+            weights = weights if per_step else weights / expansion.factor
+        _fit_weighted(estimator, self.features(x), y, weights)
         self.estimator = estimator
 
     def features(self, x: Any) -> Any:

@@ -131,7 +131,7 @@ def run_on_table(spec: TableSpec, rules: Rules, threads: int) -> Outcome:
     try:
         metrics, details = _measure(spec, Deadline(rules.deadline), threads)
     except (DataError, MemoryError) as error:
-        return Outcome(spec, error=str(error))
+        return Outcome(spec, error=str(error), about_data=False)
     except TimeoutError:
         return Outcome(spec)
     seconds = time.monotonic() - started

@@ -6,22 +6,34 @@ import polars as pl
 import pytest
 import xgboost as xgb
 from scipy import sparse
-from sklearn.base import BaseEstimator, RegressorMixin, clone
+from sklearn.base import BaseEstimator, RegressorMixin, clone, is_classifier
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.compose import make_column_transformer
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.ensemble import (
     GradientBoostingClassifier,
+    GradientBoostingRegressor,
     HistGradientBoostingClassifier,
     RandomForestClassifier,
     StackingClassifier,
+    VotingRegressor,
 )
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, SGDClassifier
+from sklearn.feature_selection import RFE
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import (
+    Lasso,
+    LogisticRegression,
+    LogisticRegressionCV,
+    Ridge,
+    SGDClassifier,
+    SGDRegressor,
+)
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, TimeSeriesSplit
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
-from sklearn.svm import SVC, LinearSVC
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.svm import SVC, SVR, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -92,12 +104,12 @@ class Spy(RegressorMixin, BaseEstimator):
 
 
 @pytest.mark.parametrize("cv", [None, 3, GroupKFold(4), TimeSeriesSplit(3)], ids=repr)
-@pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 def test_no_validation_row_is_expanded_or_a_partner(cv, monkeypatch):
     monkeypatch.setattr(Spy, "seen", [])
     ids, weights = np.arange(60.0), np.arange(60) != 5
     table = np.tile(ids[:, None], 4)
-    HybridBootstrapRegressor(Spy(), cv=cv).fit(table, ids, weights, groups=ids // 6)
+    groups = None if isinstance(cv, TimeSeriesSplit) else ids // 6
+    HybridBootstrapRegressor(Spy(), cv=cv).fit(table, ids, weights, groups=groups)
     assert len(Spy.seen) >= 15
     for spy, held in Spy.seen:
         assert (held == held[:, :1]).all()
@@ -214,6 +226,46 @@ def test_a_sparse_array_is_learnt(brief):
     assert HybridBootstrapClassifier(u=0.1, random_state=0).fit(x, y).score(x, y) == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "inner",
+    [
+        Ridge(60),
+        Lasso(0.3),
+        SVR(C=0.1),
+        SGDRegressor(alpha=0.5, random_state=0),
+        VotingRegressor([("ridge", Ridge(60))]),
+        make_pipeline(StandardScaler(), RFE(Ridge(60), n_features_to_select=2)),
+        TransformedTargetRegressor(make_pipeline(StandardScaler(), Ridge(60))),
+        TransformedTargetRegressor(GradientBoostingRegressor(n_estimators=5, max_depth=1)),
+        OneVsRestClassifier(LogisticRegression(C=0.1)),
+    ],
+    ids=lambda inner: type(inner).__name__,
+)
+def test_copies_without_noise_leave_a_penalty_as_it_was(inner):
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    classifies = is_classifier(inner)
+    y = x @ [2, 1, 0] > 0 if classifies else x @ [2, 1, 0]
+    wrapper = HybridBootstrapClassifier if classifies else HybridBootstrapRegressor
+    models = wrapper(inner, u=1e-9, factor=20, random_state=0), clone(inner)
+    ours, plain = (getattr(m.fit(x, y), "predict_proba", m.predict)(x) for m in models)
+    assert np.abs(ours - plain).mean() < 0.06 * plain.std()
+
+
+def test_a_nested_imputer_sees_the_gaps_and_named_columns_keep_their_names(raw):
+    frame = raw[0].drop(columns="empty")
+    pick = FunctionTransformer(lambda columns: columns[["size"]])
+    inner = make_pipeline(pick, SimpleImputer(add_indicator=True), Ridge(1e-3))
+    model = HybridBootstrapRegressor(TransformedTargetRegressor(inner), u=0)
+    assert model.fit(frame, frame["size"].isna()).score(frame, frame["size"].isna()) > 0.99
+
+
+def test_periods_are_dates():
+    months = pd.DataFrame({"month": pd.period_range("2000-01", periods=50, freq="M")})
+    model = HybridBootstrapRegressor(Ridge(), u=0.01, factor=2, random_state=0)
+    assert model.fit(months, np.arange(50)).score(months, np.arange(50)) > 0.9
+
+
 def test_a_seed_gives_one_model_on_any_number_of_threads(raw, brief):
     first, second, other = (
         HybridBootstrapClassifier(n_jobs=jobs, random_state=seed).fit(*raw).predict_proba(raw[0])
@@ -258,6 +310,7 @@ def test_the_expansion_shrinks_as_the_table_grows(monkeypatch):
     assert factors[0] > factors[1] > factors[2] == 2
 
 
+@pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 def test_mistakes_are_named(raw, brief):
     frame, y = raw
     model = HybridBootstrapClassifier(u=0.1)
@@ -268,6 +321,7 @@ def test_mistakes_are_named(raw, brief):
         (lambda: HybridBootstrapClassifier(cv=everything).fit(frame, y), "both the training and"),
         (lambda: HybridBootstrapClassifier(Ridge()).fit(frame, y), "cannot wrap Ridge"),
         (lambda: HybridBootstrapClassifier(protect=["sise"]).fit(frame, y), "no column 'sise'"),
+        (lambda: clone(model).set_params(cv=KFold()).fit(frame, y, groups=y), "splits a group"),
         (lambda: model.fit(frame, ["no"] * 120), "only one class, 'no'"),
         (lambda: model.fit(frame, frame["town [a<b]"]), "rows with no target"),
         (lambda: model.fit(frame.assign(size=np.inf), y), "'size' holds infinity"),

@@ -162,6 +162,14 @@ def test_a_one_hot_group_stays_one_hot_and_the_rest_is_carried():
     assert (x2["size"] == 2).mean() == pytest.approx(0.75, abs=0.06)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "Int64", "boolean", "int64[pyarrow]"])
+def test_unnormalised_dropout_keeps_the_type(dtype):
+    frame = pd.DataFrame({"a": [1, 0, 1], "b": 2.5}).astype({"a": dtype})
+    result = expand(frame, factor=2, p=1, variant="dropout-unnormalised")
+    assert result.dtypes.equals(frame.dtypes)
+    assert not result.astype(float).to_numpy().any()
+
+
 def test_a_list_of_mixed_rows_keeps_its_numbers():
     assert expand([[1, "a"], [2.5, None]], factor=1, u=0).tolist() == [[1, "a"], [2.5, None]]
     assert expand([[1, "a"]], factor=1).tolist() == [[1, "a"]]
