@@ -187,6 +187,7 @@ section = Section(
             "rivals": tuple(name for name in RIVALS if name != "channel-dropout"),
             "epochs": 50,
             "batch_size": 25,
+            "seeds": 5,
         },
         "paper": {},
     },
