@@ -77,7 +77,9 @@ def gaps_between(evidence: Evidence) -> dict[tuple[str, str], Gap]:
         gap, error, freedom = log_ratio(a, b, evidence.test_share, noise, evidence.noise_freedom)
         risk = RISK / 2 / (1 if {model, reference} == {"hybrid", "xgboost"} else others)
         reach = min(stats.t.isf(risk / 2, freedom) * error, 100)
-        mean, low, high = 100 * np.expm1([gap, gap - reach, gap + reach])
+        down = math.log1p(reach) if model == "constant" and gap > 0 else reach
+        up = math.log1p(reach) if reference == "constant" and gap < 0 else reach
+        mean, low, high = 100 * np.expm1([gap, gap - down, gap + up])
         margin = max(1, 0.1 * scale / b.mean())
         folds = tuple(100 * (a / b - 1))
         gaps[model, reference] = Gap(
