@@ -58,9 +58,14 @@ def span(gap: Gap) -> str:
 
 
 def _measured(gap: Gap, loss: str) -> str:
+    size = re.sub("[+−]", "", signed(gap.mean))
+    relation = (
+        f"{size} {'lower' if gap.mean < 0 else 'higher'} than"
+        if size != "0.0%"
+        else "about the same as"
+    )
     return (
-        f"The {loss} of {NAMES[gap.model]} is {re.sub('[+−]', '', signed(gap.mean))} "
-        f"{'lower' if gap.mean < 0 else 'higher'} than that of {NAMES[gap.reference]} "
+        f"The {loss} of {NAMES[gap.model]} is {relation} that of {NAMES[gap.reference]} "
         f"(interval for the change: {span(gap)})."
     )
 
