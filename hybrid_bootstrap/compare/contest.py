@@ -87,7 +87,7 @@ def seconds_for(rows: float, pilots: dict[int, float]) -> float:
     if rows <= size:
         return float(seconds * (rows / size) ** 0.5)
     near = min(rows / size, 4)
-    return float(seconds * near ** min(max(power, 0.6), 1) * (rows / size / near) ** 0.9)
+    return float(seconds * near ** min(max(power, 0.6), 0.8) * (rows / size / near) ** 0.9)
 
 
 def _sizes(rows: int) -> list[int]:
