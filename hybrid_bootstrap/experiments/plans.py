@@ -68,6 +68,10 @@ class Section:
     def defaults(self) -> Settings:
         return {name: p.default for name, p in inspect.signature(self.runs).parameters.items()}
 
+    @cached_property
+    def paper_runs(self) -> list[BaseSpec]:
+        return self.plan("paper").specs
+
     def settings(self, profile: str) -> dict[str, Any]:
         return {**self.defaults, **self.profiles[profile]}
 
@@ -99,6 +103,8 @@ class Plan:
 
     def _marked(self, specs: Sequence[BaseSpec]) -> list[BaseSpec]:
         draft, digest = self.profile == "smoke", self.digests.get
+        if not (draft or self.digests):
+            return list(specs)
         return [replace(spec, draft=draft, data_digest=digest(spec.dataset, "")) for spec in specs]
 
     def _stages(self, store: Store | None) -> list[list[BaseSpec]]:
@@ -112,14 +118,15 @@ class Plan:
                 stages.append(self._marked(runs.send(records)))
         return stages
 
-    def runs_in(self, store: Store | None) -> list[BaseSpec]:
+    def runs_in(self, store: Store) -> list[BaseSpec]:
         """All the runs. Those after a stage that `store` lacks only stand in for the real ones."""
-        return _distinct(self._stages(store))
+        staged = inspect.isgeneratorfunction(self.section.runs)
+        return _distinct(self._stages(store)) if staged else self.specs
 
     @cached_property
     def specs(self) -> list[BaseSpec]:
         """All the runs, as far as they are known without any record."""
-        return self.runs_in(None)
+        return _distinct(self._stages(None))
 
     def ready(self, store: Store) -> list[BaseSpec]:
         """The runs up to the end of the first stage that is not fully recorded."""
@@ -144,6 +151,10 @@ class Plan:
     @property
     def is_custom(self) -> bool:
         return bool(self.changes or self.digests)
+
+    @property
+    def is_full_scale(self) -> bool:
+        return set(self.section.paper_runs) <= set(self.specs)
 
     def missing(self, store: Store) -> list[BaseSpec]:
         return [spec for spec in self.runs_in(store) if store.get(spec) is None]
@@ -187,14 +198,14 @@ def known_plans(section: Section, store: Store, extra: Iterable[Plan] = ()) -> l
 
 def fullest_plan(section: Section, store: Store) -> Plan | None:
     """The fullest plan of a section whose runs are all recorded."""
-    paper = set(section.plan("paper").specs)
 
     def data(specs: Iterable[BaseSpec]) -> set[tuple[str, str]]:
         return {(spec.dataset, spec.data_digest) for spec in specs}
 
     def fullness(plan: Plan) -> tuple[bool, bool, float, int]:
-        same_data, work = data(plan.specs) == data(paper), sum(map(cost, plan.specs))
-        return paper <= set(plan.specs), same_data, work, PROFILES.index(plan.profile)
+        same_data, work = data(plan.specs) == data(section.paper_runs), sum(map(cost, plan.specs))
+        return plan.is_full_scale, same_data, work, PROFILES.index(plan.profile)
 
-    plans = sorted(known_plans(section, store), key=fullness, reverse=True)
+    usable = [plan for plan in known_plans(section, store) if plan.specs or not plan.digests]
+    plans = sorted(usable, key=fullness, reverse=True)
     return next((plan for plan in plans if not plan.missing(store)), None)

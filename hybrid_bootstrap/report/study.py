@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['latex', 'describe', 'Study']
 
-# %% ../../nbs/report/04_study.ipynb #72261892
+# %% ../../nbs/report/04_study.ipynb #552fd1d6
 import html
 import io
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from matplotlib.figure import Figure
 from pylatexenc.latexencode import unicode_to_latex
 from tabulate import tabulate
 
+from ..experiments.catalogue import REPORT_ORDER
 from ..experiments.files import SHIPPED, UserError
 from ..experiments.plans import ABSENT, Plan, Section, fullest_plan, show_setting
 from ..experiments.records import Record, Store, as_row, workspace
@@ -65,6 +67,8 @@ def _chosen_plan(section: Section, profile: str | None, changes: Record, store: 
         raise UserError(f"{listing(changes)} can only change a profile; choose one as well")
     plan = section.plan(profile, changes).on_local_data(store)
     plan.save(store)
+    if plan.digests and not plan.specs:
+        raise UserError(f"{listing(plan.digests)} cannot be had; see the data folder in the manual")
     if plan.missing(store):
         from hybrid_bootstrap.experiments.executor import execute_plans
 
@@ -81,6 +85,7 @@ class Study:
     ) -> None:
         self.out, store = workspace(None if out is None else str(out), profile)
         changes = {name: value for name, value in settings.items() if value is not None}
+        self.store = store
         self.plan = _chosen_plan(section, profile, changes, store)
         found = [located for spec in self.plan.runs_in(store) if (located := store.locate(spec))]
         records = [record for _, record in found]
@@ -94,6 +99,9 @@ class Study:
 
     def _write(self, name: str, text: str) -> None:
         (self.fragments / name).write_text(text + "\n", encoding="utf-8")
+        if name.endswith(".tex") and self.plan.section.name not in REPORT_ORDER:
+            with (self.fragments / "everything.tex").open("a", encoding="utf-8") as file:
+                file.write(text + "\n\n")  # a section without prose of its own is set from this
 
     def _caption(self, kind: str, number: int | str, text: str, measured: bool) -> str:
         caption = f"{text} {self.source}".strip() if measured else text
@@ -116,8 +124,18 @@ class Study:
         heading = self._caption("Figure", number, caption, measured)
         self._write(f"{name}.tex", f"\\generatedfigure{{{name}}}{heading}")
 
-    def table(self, table: pd.DataFrame, name: str, number: int | str, caption: str) -> None:
-        """Show a table, and save it for the report and as Markdown."""
+    def table(
+        self,
+        table: pd.DataFrame,
+        name: str,
+        number: int | str,
+        caption: str,
+        widths: Sequence[float] = (),
+    ) -> None:
+        """Show a table, and save it for the report and as Markdown.
+
+        With `widths`, the columns' shares of the page, its cells wrap and it may span pages.
+        """
         cells = table.astype(str)
         options = {"headers": "keys", "showindex": False, "disable_numparse": True}
         markdown = tabulate(cells, tablefmt="github", **options)
@@ -127,12 +145,15 @@ class Study:
             " & ".join(f"{{{latex(cell)}}}" for cell in row) + r" \\"
             for row in [cells.columns, *cells.to_numpy()]
         )
-        columns = "l" + "r" * (cells.shape[1] - 1)
-        lines = [f"\\generatedtable{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]
+        kind, columns = "table", "l" + "r" * (cells.shape[1] - 1)
+        if widths:
+            kind, columns = "longtable", "".join(f"L{{{width}}}" for width in widths)
+        lines = [f"\\generated{kind}{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]
         self._write(f"{name}.tex", "\n".join(lines))
-        self._write(f"{name}.md", f"{markdown}\n\n{caption} {self.source}")
+        self._write(f"{name}.md", f"{markdown}\n\n{caption} {self.source}".strip())
 
     def finding(self, name: str, text: str) -> None:
         """Show a paragraph that was made from the runs, and save it for the report."""
         _show(text)
         self._write(f"{name}.tex", latex(text))
+        self._write(f"{name}.txt", text)
