@@ -47,7 +47,8 @@ def test_an_installed_wheel_reproduces_from_any_folder(private):
     ]
     subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
     shutil.rmtree(source)
-    assert (site / "hybrid_bootstrap/shipped/nbs/sections/method.ipynb").exists()
+    for notebook in ("sections/method", "compare/your-data"):
+        assert (site / f"hybrid_bootstrap/shipped/nbs/{notebook}.ipynb").exists()
     assert len(list(site.rglob("runs/*.json"))) == len(list(SHIPPED.glob("results/runs/*.json")))
 
     out = private / "a folder & 100%"

@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -151,12 +152,16 @@ def _swapped(columns: Array, salts: Array, noise: Noise, start: int, stop: int) 
 
 class _Frame:
     def __init__(self, frame: Any, columns: list[Any], plain: dict[int, Array]) -> None:
-        self.frame, self.columns, self.shape = frame, columns, frame.shape
+        self.frame, self.columns, self.plain, self.shape = frame, columns, plain, frame.shape
         self.labels: Sequence[Hashable] = list(frame.columns)
+
+    @cached_property
+    def blocks(self) -> list[tuple[list[int], Array]]:
+        """For each plain type, the places of its columns and their values."""
         by_type: dict[Any, list[int]] = {}
-        for place, values in plain.items():
+        for place, values in self.plain.items():
             by_type.setdefault(values.dtype, []).append(place)
-        self.blocks = [(at, np.stack([plain[place] for place in at])) for at in by_type.values()]
+        return [(at, np.stack([self.plain[place] for place in at])) for at in by_type.values()]
 
     def _parts(self, noise: Noise, start: int, stop: int) -> Iterator[tuple[Any, Any, Any, Any]]:
         """Each column, its new values or else their source rows, and their multipliers if any."""
@@ -178,8 +183,9 @@ class PandasTable(_Frame):
     def __init__(self, frame: pd.DataFrame) -> None:
         types = frame.dtypes.tolist()
         plain = list(map(is_plain, types))
-        self.types, self.uniform = types, all(plain) and len(set(types)) == 1
-        columns = list(frame.to_numpy().T) if self.uniform else [c.array for _, c in frame.items()]
+        self.types, uniform = types, all(plain) and len(set(types)) == 1
+        self.dense = DenseTable(frame.to_numpy()) if uniform else None
+        columns = list(self.dense.table.T) if self.dense else [c.array for _, c in frame.items()]
         super().__init__(
             frame, columns, {i: np.asarray(c) for i, c in enumerate(columns) if plain[i]}
         )
@@ -193,9 +199,9 @@ class PandasTable(_Frame):
 
     def rows(self, noise: Noise, start: int, stop: int) -> pd.DataFrame:
         index, columns = pd.RangeIndex(start, stop), {}
-        if self.uniform and noise.variant[1:] == ("1", "1"):
-            block = _swapped(self.blocks[0][1], noise.salts, noise, start, stop)
-            return pd.DataFrame(block.T, index, self.frame.columns, copy=False)
+        if self.dense and noise.variant[1:] == ("1", "1"):
+            block = self.dense.rows(noise, start, stop)
+            return pd.DataFrame(block, index, self.frame.columns, copy=False)
         for place, (column, values, sources, by) in enumerate(self._parts(noise, start, stop)):
             dtype = self.types[place]
             if values is None:

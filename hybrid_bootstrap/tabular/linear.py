@@ -20,17 +20,20 @@ from .noise import check_level
 
 # %% ../../nbs/tabular/07_linear.ipynb #cdc5a0a1
 def _ridge(x: Array, y: Array, alpha: float) -> Array:
-    """Ridge coefficients for columns of unit length; the shortest solution if `alpha` is 0."""
-    if alpha < 1e-7:
-        left, values, right = linalg.svd(x, full_matrices=False, check_finite=False)
-        real = values > values[0] * max(x.shape) * np.finfo(float).eps
-        gains = np.divide(values, values**2 + alpha, out=np.zeros_like(values), where=real)
-        return np.asarray(right.T @ (gains[:, None] * (left.T @ y)))
-    wide = x.shape[1] > x.shape[0]
-    gram = x @ x.T if wide else x.T @ x
-    gram[np.diag_indices_from(gram)] += alpha
-    solution = linalg.cho_solve(linalg.cho_factor(gram), y if wide else x.T @ y)
-    return np.asarray(x.T @ solution if wide else solution)
+    """Coefficients under a penalty on the standardised ones; the shortest if `alpha` is 0."""
+    lengths = np.sqrt(np.einsum("ij,ij->j", x, x))[:, None]
+    scale = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
+    if alpha >= 1e-7 and x.shape[1] <= x.shape[0]:
+        gram = scale * (x.T @ x) * scale.T + alpha * np.eye(x.shape[1])
+        return np.asarray(scale * linalg.cho_solve(linalg.cho_factor(gram), scale * (x.T @ y)))
+    x = x * scale.T
+    if alpha >= 1e-7:
+        gram = x @ x.T + alpha * np.eye(len(x))
+        return np.asarray(scale * (x.T @ linalg.cho_solve(linalg.cho_factor(gram), y)))
+    left, values, right = linalg.svd(x, full_matrices=False, check_finite=False)
+    real = values > values[0] * max(x.shape) * np.finfo(float).eps
+    gains = np.divide(values, values**2 + alpha, out=np.zeros_like(values), where=real)
+    return np.asarray(scale * (right.T @ (gains[:, None] * (left.T @ y))))
 
 
 class HybridLinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -75,14 +78,12 @@ class HybridLinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         shares, targets = weights / weights.sum(), y.reshape(len(y), -1)
 
         x = X - X[0]  # a constant column is now exactly 0
-        shift, y_mean, roots = shares @ x, shares @ targets, np.sqrt(shares)[:, None]
+        shift, y_mean = shares @ x, shares @ targets
+        roots = np.sqrt(weights / weights.max())[:, None]
         x -= shift
-        x *= roots
-        spread = np.sqrt(np.einsum("ij,ij->j", x, x))
-        inverse = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
-        x *= inverse
-        ridge = _ridge(x, (targets - y_mean) * roots, 2 * q / (1 - 2 * q))
-        coef = (1 - m) / (1 - 2 * q) * ridge.T * inverse
+        if np.ptp(weights):
+            x *= roots
+        coef = (1 - m) / (1 - 2 * q) * _ridge(x, (targets - y_mean) * roots, 2 * q / (1 - 2 * q)).T
         intercept = y_mean - coef @ (X[0] + shift)
         self.coef_, self.intercept_ = (coef, intercept) if y.ndim > 1 else (coef[0], intercept[0])
         return self

@@ -21,20 +21,43 @@ def as_bits(values: Array) -> Array:
 
 
 @kernel
-def swap_rows(table: Array, draws: Draws, salts: Array, out: Array) -> None:
-    """Fill `out` with the expanded rows of a table of bits."""
-    if table.nbytes > 2**20:  # fetch the partners first: this loop can wait for many at once
-        for j in range(0, len(salts), 64 // table.itemsize):
-            for i in range(len(out)):
-                out[i, j] = table[np.uint64(draws.partner[i]), j]
+def _swap_wide(table: Array, draws: Draws, salts: Array, out: Array) -> None:
     for i in range(len(out)):
-        own, partner = np.uint64(draws.own[i]), np.uint64(draws.partner[i])
-        key, threshold = draws.key[i], draws.threshold[i]
+        partner = np.uint64(draws.partner[i])
         for j in range(len(salts)):
-            x, z = table[own, j], table[partner, j]
-            out[i, j] = x ^ (
-                (x ^ z) & (np.uint64(0) - np.uint64(replaced(key, threshold, salts[j])))
-            )
+            out[i, j] = table[partner, j]
+    for i in range(len(out)):
+        own, key, threshold = np.uint64(draws.own[i]), draws.key[i], draws.threshold[i]
+        for j in range(len(salts)):
+            x, z = table[own, j], out[i, j]
+            chosen = np.uint64(0) - np.uint64(replaced(key, threshold, salts[j]))
+            out[i, j] = x ^ ((x ^ z) & chosen)
+
+
+@kernel
+def _swap_narrow(table: Array, draws: Draws, salts: Array, out: Array) -> None:
+    own, partner, threshold, key = draws
+    done = 0
+    while done < len(out):  # the own rows follow each other, up to the table's end
+        source, target = table[own[done] :].ravel(), out[done:].ravel()
+        for cell in range(min(len(source), len(target))):
+            target[cell] = source[cell]
+        done += len(table) - own[done]
+    hits, rows = np.empty(len(key), np.uint32), np.empty(len(key), np.uint32)
+    for j, salt in enumerate(salts):
+        for i in range(len(key)):
+            hits[i] = replaced(key[i], threshold[i], salt)
+        count = np.uint64(0)
+        for i in range(len(key)):
+            rows[count] = i
+            count += hits[i]
+        for row in rows[:count]:
+            out[row, j] = table[np.uint64(partner[row]), j]
+
+
+def swap_rows(table: Array, draws: Draws, salts: Array, out: Array) -> None:
+    """Fill `out` with the expanded rows of a table of bits. Both must be in C order."""
+    (_swap_wide if len(salts) >= 20 else _swap_narrow)(table, draws, salts, out)
 
 
 @kernel

@@ -63,7 +63,7 @@ CONTAINERS = [
 @pytest.mark.parametrize("seed", range(18))
 def test_every_container_and_chunk_size_gives_the_same_rows(seed):
     random = np.random.default_rng(seed)
-    shape, dtype = random.integers([1, 3], [40, 9]), ("f8", "f4", "i2")[seed // 6]
+    shape, dtype = random.integers([1, 3], [40, 40]), ("f8", "f4", "i2")[seed // 6]
     table = random.integers(0, 3, shape).astype(dtype)
     if table.dtype.kind == "f":
         table[random.random(shape) < 0.1] = np.nan
