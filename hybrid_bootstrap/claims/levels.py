@@ -104,8 +104,8 @@ def c5(runs: Evidence) -> Parts:
 
 @claim(6, "High momentum (0.99) helps the hybrid bootstrap reach its best", ASSERTED)
 def c6(runs: Evidence) -> Parts:
-    errors = (ablation(runs, arm) for arm in (ablations.REFERENCE, "momentum 0.9"))
-    yield lower("error, 0.99 vs 0.9", *errors)
+    for arm in ablations.LOW_MOMENTUM_RATES:
+        yield lower(f"error vs {arm}", ablation(runs, ablations.REFERENCE), ablation(runs, arm))
 
 
 @claim(10, "Occasional levels near 0 keep the fit to the clean training data good", "not plotted")

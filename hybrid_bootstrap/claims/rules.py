@@ -33,8 +33,10 @@ class Comparison(NamedTuple):
     verdict: str
 
     def __str__(self) -> str:
-        around = "no interval" if math.isnan(self.low) else f"[{self.low:+.2g}, {self.high:+.2g}]"
-        numbers = f"{self.a:.3g} vs {self.b:.3g}, {around}, n = {self.pairs}".replace("-", "−")
+        a, b = (f"{float(f'{mean:.3g}'):g}" for mean in (self.a, self.b))
+        low, high = (f"{float(f'{end:.2g}'):+g}" for end in (self.low, self.high))
+        around = "no interval" if math.isnan(self.low) else f"[{low}, {high}]"
+        numbers = f"{a} vs {b}, {around}, n = {self.pairs}".replace("-", "−")
         return f"{self.label}: {numbers}"
 
 

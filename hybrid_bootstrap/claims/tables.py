@@ -146,7 +146,7 @@ def c40(runs: Evidence) -> Parts:
     exact, ridge = (arms.filter(regex=f"^{model}, ") for model in ("exact", "ridge"))
     yield similar("error relative to ridge", (exact / ridge.to_numpy()).mean(axis=1), 1)
     seconds = (arms.filter(like=f"{model} seconds").sum(axis=1) for model in ("ridge", "exact"))
-    yield much_lower("seconds, ridge vs our exact solution (the original samples)", *seconds)
+    yield much_lower("seconds, ridge vs our exact solution, which needs no sampling", *seconds)
 
 
 @claim(41, "Its benefit may depend on the basis of the features, less so in networks", ASSERTED)

@@ -69,7 +69,9 @@ def stage(folder: Path) -> None:
                 shutil.copyfile(SHIPPED / page, folder / page)
             else:
                 processor = NBProcessor(SHIPPED / page, rm_directives=True, process=True)
-                processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
+                processor.nb.cells = [
+                    c for c in processor.nb.cells if "default_exp" not in c.directives_
+                ]
                 write_nb(processor.nb, folder / page)
     shutil.copytree(SHIPPED / "figures", folder / "figures")
     (folder / "paper").mkdir()

@@ -85,7 +85,8 @@ class HybridLinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
             x *= roots
         coef = (1 - m) / (1 - 2 * q) * _ridge(x, (targets - y_mean) * roots, 2 * q / (1 - 2 * q)).T
         intercept = y_mean - coef @ (X[0] + shift)
-        self.coef_, self.intercept_ = (coef, intercept) if y.ndim > 1 else (coef[0], intercept[0])
+        self.coef_: Array = coef if y.ndim > 1 else coef[0]
+        self.intercept_ = intercept if y.ndim > 1 else intercept[0]
         return self
 
     def predict(self, X: Any) -> Array:
