@@ -13,7 +13,7 @@ from .timing import Timing, against_baseline
 from ..experiments.files import UserError
 from ..experiments.plans import fullest_plan
 from ..experiments.records import as_row, workspace
-from ..sections.tabular_defaults import TOLERANCE, paired_losses, section
+from ..sections.tabular_defaults import TOLERANCE, gains, paired_losses, section
 
 # %% ../../nbs/benchmarks/06_accuracy.ipynb #68409b61
 def measure(device: torch.device) -> list[Timing]:
@@ -22,11 +22,19 @@ def measure(device: torch.device) -> list[Timing]:
     if (plan := fullest_plan(section, store)) is None:
         raise UserError(f"no plan of {section.name} is fully recorded; train one first")
     runs = pd.DataFrame(map(as_row, plan.records(store)))
-    means, rows = paired_losses(runs).groupby("dataset").mean(), []
+    by_split, rows = paired_losses(runs), []
+    means = by_split.groupby("dataset").mean()
     for name, losses in means.iterrows():
         values = {"tuned XGBoost": losses.tuned, "default": losses.default}
         rows += against_baseline(
             f"{name}: test loss", values, {"default": 100 / (100 + TOLERANCE)}, ""
         )
+    for name, gain in gains(by_split).iterrows():  # at most half of it may be given up
+        values = {
+            "the noise alone gains": gain.forced,
+            "default gives up": gain.forced - gain.default,
+        }
+        if gain.forced > gain.default:
+            rows += against_baseline(f"{name}: gain", values, {"default gives up": 2}, "%")
     average = {"tuned XGBoost": 1.0, "default": (means.default / means.tuned).mean()}
     return rows + against_baseline("mean relative loss", average, {"default": 1}, "")

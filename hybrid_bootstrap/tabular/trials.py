@@ -122,7 +122,7 @@ def committee(trials: Sequence[Trial], held_out: Rows) -> Mixture:
 
 # %% ../../nbs/tabular/09_trials.ipynb #36d820ea
 SHARES = np.linspace(0, 1, 11)
-CAUTION = 0.5  # standard errors
+CAUTION = 0.25  # standard errors
 
 
 def blend_losses(plain: Array, noisy: Array, held_out: Rows, shares: Array = SHARES) -> Array:

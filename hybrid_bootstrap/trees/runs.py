@@ -21,6 +21,7 @@ from ..experiments.hardware import device_name
 from ..experiments.records import Record, provenance, thinned
 from ..experiments.specs import cost
 from ..tabular import HybridBootstrapClassifier, HybridBootstrapRegressor
+from ..tabular.estimators import LEVELS
 from ..tabular.trials import Rows
 from hybrid_bootstrap.trees.boosting import (
     Deadline,
@@ -83,9 +84,12 @@ def _boosted(spec: TableSpec, parts: dict[str, Part], deadline: Deadline, thread
 def _default(spec: TableSpec, parts: dict[str, Part], threads: int) -> Result:
     classifies = TABLES[spec.dataset].classes > 0
     estimator = HybridBootstrapClassifier if classifies else HybridBootstrapRegressor
-    model = estimator(n_jobs=threads, random_state=spec.seed).fit(*parts["train"])
+    forced = spec.model == "forced"
+    model = estimator(u=LEVELS[1:] if forced else "auto", n_jobs=threads, random_state=spec.seed)
+    models = {"test": model.fit(*parts["train"])}
+    models |= {} if forced else {"plain": model.without_noise()}
     metrics: Record = {}
-    for name, fitted in (("test", model), ("plain", model.without_noise())):
+    for name, fitted in models.items():
         predict = getattr(fitted, "predict_proba", fitted.predict)
         metrics |= _scores(spec, predict, parts["test"], name)
     return metrics, {"u": model.u_, "blend": model.blend_}
@@ -114,7 +118,7 @@ def _measure(spec: TableSpec, deadline: Deadline, threads: int) -> Result:
         return _support(spec, parts)
     if spec.dataset not in TABLES:
         raise DataError(f"unknown table {spec.dataset!r}; choose from: {', '.join(TABLES)}")
-    if spec.model == "default":
+    if spec.model in ("default", "forced"):
         return _default(spec, parts, threads)
     if spec.model == "searched":
         predict, details = searched(spec, parts["train"], deadline, threads)

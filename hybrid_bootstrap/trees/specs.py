@@ -98,7 +98,7 @@ TABLES = {
 }
 
 # %% ../../nbs/trees/01_specs.ipynb #b711ac5c
-MODELS = ("boosted", "default", "searched", "linear", "network", "support")
+MODELS = ("boosted", "default", "forced", "searched", "linear", "network", "support")
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _table_cost(spec: TableSpec) -> float:
         trees = classes_in(spec.dataset)
         cells = (spec.per_class or 6000) * trees * 784
     if spec.model != "boosted":
-        scale = {"default": 2e8, "searched": 1e7 * spec.trials}.get(spec.model, 1e6)
-        return float(scale * cells**0.7)
+        scales = {"default": 2e8, "forced": 1.5e8, "searched": 1e7 * spec.trials}
+        return float(scales.get(spec.model, 1e6) * cells**0.7)
     visit = 10 if spec.bins else 100
     return (spec.folds + 1) * spec.rounds * trees * (visit * cells * spec.factor * spec.depth + 5e6)
