@@ -63,9 +63,8 @@ def judge(claim: Claim, evidence: Evidence) -> dict[str, Any]:
     return row | {
         "measured": "; ".join(map(str, comparisons)),
         "verdict": verdict_of(comparisons, claim.needs_full_scale, full_scale),
-        "profile": ", ".join(
-            sorted({plan.profile + ", changed" * plan.is_custom for plan in plans})
-        ),
+        "profile": ", ".join(sorted({plan.profile for plan in plans}))
+        + ", changed" * any(plan.is_custom for plan in plans),
         "full_scale": full_scale,
         "seeds": min(plan.settings.get("seeds", 1) for plan in plans),
         "comparisons": [_as_data(comparison) for comparison in comparisons],

@@ -46,7 +46,9 @@ def describe(plan: Plan, folders: set[Path], records: list[Record]) -> str:
         for name, digest in plan.digests.items()
     ]
     scale = f"Profile {plan.profile}" + (", with changed settings" if plan.is_custom else "")
-    scale += f": {'; '.join(differences)}." if differences else ": the full protocol."
+    scale += (
+        f": {'; '.join(differences)}.".replace(",", ", ") if differences else ": the full protocol."
+    )
     source = "trained locally" if folders - {SHIPPED / "results"} else "from the project's records"
     devices = listing(sorted({record["provenance"]["device"] for record in records}))
     diverged = sum(record["diverged"] for record in records)
@@ -134,18 +136,21 @@ class Study:
     ) -> None:
         """Show a table, and save it for the report and as Markdown.
 
-        With `widths`, the columns' shares of the page, its cells wrap and it may span pages.
+        With `widths`, the columns' shares of the page, its cells wrap, keep their line breaks, and
+        may span pages.
         """
         cells = table.astype(str)
         options = {"headers": "keys", "showindex": False, "disable_numparse": True}
-        markdown = tabulate(cells, tablefmt="github", **options)
-        _show(markdown, cells.to_html(index=False, border=0))
+        flat = cells.replace("\n", " ", regex=True)
+        markdown = tabulate(flat, tablefmt="github", **options)
+        _show(markdown, flat.to_html(index=False, border=0))
         heading = self._caption("Table", number, caption, measured=True)
         head, *body = (
-            " & ".join(f"{{{latex(cell)}}}" for cell in row) + r" \\"
+            " & ".join(f"{{{latex(cell)}}}" for cell in row).replace("\n", r"\newline{}") + r" \\"
             for row in [cells.columns, *cells.to_numpy()]
         )
-        kind, columns = "table", "l" + "r" * (cells.shape[1] - 1)
+        words = [column.str.match("[A-Za-z]").all() for _, column in cells.items()]
+        kind, columns = "table", "l" + "".join("l" if text else "r" for text in words[1:])
         if widths:
             kind, columns = "longtable", "".join(f"L{{{width}}}" for width in widths)
         lines = [f"\\generated{kind}{{{name}}}{heading}{{{columns}}}{{{head}}}{{", *body, "}"]

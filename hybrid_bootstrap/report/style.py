@@ -28,6 +28,8 @@ NAMES = {
     "basic": "basic",
     "grid": "spatial grid",
     "channel": "channel",
+    "mnist": "MNIST",
+    "fashion-mnist": "Fashion-MNIST",
 }
 COLOURS = {
     "hybrid": "#0072B2",
