@@ -80,10 +80,11 @@ def stage(folder: Path) -> None:
     shutil.copyfile(SHIPPED / "README.md", folder / "index.md")
     (folder / "reference.md").write_text(reference(), encoding="utf-8")
     sidebar = {"contents": contents, "collapse-level": 1, "style": "docked"}
+    html = {"toc": True, "toc-expand": True, "html-math-method": "mathml"}
     project = {
         "project": {"type": "website"},
         "website": {"title": "hybrid-bootstrap", "sidebar": sidebar},
-        "format": {"html": {"toc": True, "html-math-method": "mathml"}},
+        "format": {"html": html | {"code-overflow": "wrap", "grid": {"body-width": "1050px"}}},
         "from": "markdown+lists_without_preceding_blankline",
         "execute": {"enabled": False},
     }
