@@ -37,7 +37,7 @@ def paired_interval(a: pd.Series, b: pd.Series) -> tuple[float, float]:
     """The 95% t interval for the mean of a - b, paired by index; NaN unless the gaps have a spread."""
     if not (a.index.is_unique and a.index.sort_values().equals(b.index.sort_values())):
         raise ValueError(f"cannot pair the labels {list(a.index)} with {list(b.index)}")
-    if (gaps := a - b).nunique() < 2:
+    if not (gaps := a - b).std() > 1e-9 * gaps.abs().max():  # rounding is no spread
         return math.nan, math.nan
     low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
     return float(low), float(high)
