@@ -29,7 +29,7 @@ export: .venv/dev.installed
 # After adding records: redraws figures/, paper/, the documents' tables and the sections' outputs.
 publish: .venv/dev.installed tex
 	for lesson in $$(grep -l 'figures = None' nbs/course/*.ipynb); do \
-		$(RUN) papermill --no-progress-bar $$lesson -p figures paper/course || exit; done
+		$(RUN) papermill --no-progress-bar $$lesson -p figures paper/course >/dev/null || exit; done
 	$(BIN)/python -c "from hybrid_bootstrap.report.publish import publish; publish()"
 	$(BIN)/jupyter execute --inplace nbs/sections/*.ipynb
 	$(BIN)/nbdev_clean

@@ -126,7 +126,7 @@ def test_a_budget_ends_with_the_short_runs_recorded_and_the_long_one_saved(
     tiny, store, monkeypatch
 ):
     ticks = count()  # a clock that moves on whenever it is read
-    clock = SimpleNamespace(time=ticks.__next__, monotonic=ticks.__next__)
+    clock = SimpleNamespace(time=ticks.__next__, monotonic=ticks.__next__, process_time=lambda: 0)
     for module in ("engine", "executor"):
         monkeypatch.setattr(f"hybrid_bootstrap.experiments.{module}.time", clock)
     monkeypatch.setattr("torch.get_num_threads", lambda: 1)

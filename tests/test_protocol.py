@@ -23,6 +23,7 @@ from hybrid_bootstrap.experiments.optimiser import example_losses
 from hybrid_bootstrap.experiments.records import Store
 from hybrid_bootstrap.experiments.specs import Spec, Stage
 from hybrid_bootstrap.experiments.training import Run
+from hybrid_bootstrap.trees.specs import TableSpec
 
 CPU = torch.device("cpu")
 
@@ -140,7 +141,6 @@ def test_sphering_leaves_a_dead_channel_alone(tiny):
 def test_the_defaults_that_name_records_are_unchanged():
     paths = sorted(SHIPPED.glob("results/runs/*.json"))
     records = Store(SHIPPED / "results").all("runs")
-    assert [f"{Spec(**record['spec']).key}.json" for record in records] == [
-        path.name for path in paths
-    ]
+    specs = [(TableSpec if "model" in r["spec"] else Spec)(**r["spec"]) for r in records]
+    assert [spec.key for spec in specs] == [path.stem for path in paths]
     assert records

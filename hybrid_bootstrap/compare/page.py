@@ -209,7 +209,7 @@ trust its source.</p>
 <h2>Method</h2>
 <p>Nested cross-validation in {{ folds }} folds, the same for every model.
 {% if problem.split == "time" %}Each fold predicts a stretch of the later half from the rows before it.
-{% else %}Each holds out a fifth of the {{ problem.split }}.{% endif %}
+{% else %}Each holds out a fifth of the {{ problem.split }}, which are shuffled anew after five folds.{% endif %}
 Filling gaps, scaling, encoding and tuning all happen within a fold's training rows. The scores hold
 for new rows that come about as these did.</p>
 <p>The intervals are Nadeau and Bengio's corrected resampled <i>t</i>, which allows for the overlap of the
