@@ -64,7 +64,9 @@ def c8(runs: Evidence) -> Parts:
         yield much_lower(f"{method} sensitivity, u vs p", *spreads)
 
 
-@claim(9, "That insensitivity needs long enough training", "Figure 3", needs_full_scale=True)
+@claim(
+    9, "Error becomes insensitive to u only with long training", "Figure 3", needs_full_scale=True
+)
 def c9(runs: Evidence) -> Parts:
     def before_the_first_cut(run: pd.Series) -> float:
         early = [point for point in run.curve if point["epoch"] <= run.stages[1][0]]
@@ -147,7 +149,7 @@ def c12(runs: Evidence) -> Parts:
     yield higher("last half vs first tenth", late, early)
 
 
-@claim(13, "That effect is weaker far from the output", "Figure 4")
+@claim(13, "The level matters less to gradients far from the output", "Figure 4")
 def c13(runs: Evidence) -> Parts:
     for layer in (0, 1):
         late = (_ratios(runs, at, 0.5, 1) for at in (layer, 4))

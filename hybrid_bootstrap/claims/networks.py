@@ -60,7 +60,7 @@ def c16(runs: Evidence) -> Parts:
         )
 
 
-@claim(17, "There their test errors are similar, and the spatial grid is no worse", "Figure 6")
+@claim(17, "At u = 0.45 the spatial grid is no worse than the basic mask", "Figure 6")
 def c17(runs: Evidence) -> Parts:
     starts = runs("masks").query("correlations and not sphered")
     yield similar(
@@ -78,7 +78,7 @@ def c18(runs: Evidence) -> Parts:
         yield not_lower(f"conv {layer}, grid vs basic", *_correlations(runs, False, layer))
 
 
-@claim(19, "That pattern vanishes from a sphered start", "not plotted")
+@claim(19, "From a sphered start, the masks give the same correlations", "not plotted")
 def c19(runs: Evidence) -> Parts:
     for layer in (2, 3):
         yield not_lower(f"conv {layer}, grid vs basic", *_correlations(runs, True, layer))
@@ -139,7 +139,7 @@ c25 = _table_1(25, "mnist", "MNIST", 0.30, 0.66)
 
 @claim(
     26,
-    "Dropout in the same places does badly on CIFAR-100",
+    "Dropout between the residual stages does badly on CIFAR-100",
     "50.56% at p = 0.5; 28.83% at 0.25",
     True,
 )
@@ -164,7 +164,12 @@ def c27(runs: Evidence) -> Parts:
         yield higher(f"gain on {dataset}", none - hybrid, quoted)
 
 
-@claim(28, "The fourth and fifth cuts of the rate still help markedly", "not plotted", True)
+@claim(
+    28,
+    "The residual network's fourth and fifth cuts of the rate still help markedly",
+    "not plotted",
+    True,
+)
 def c28(runs: Evidence) -> Parts:
     def before_the_fourth_cut(run: pd.Series) -> float:
         cuts = [stage[0] for stage in run.stages[3:5]]

@@ -139,7 +139,9 @@ def c39(runs: Evidence) -> Parts:
 
 
 @claim(
-    40, "In linear regression it predicts about as well as ridge, at a much higher cost", ASSERTED
+    40,
+    "In linear regression the method predicts about as well as ridge, at a much higher cost",
+    ASSERTED,
 )
 def c40(runs: Evidence) -> Parts:
     arms = by_split(runs("table-ablations"))
@@ -149,7 +151,11 @@ def c40(runs: Evidence) -> Parts:
     yield much_lower("seconds, ridge vs our exact solution, which needs no sampling", *seconds)
 
 
-@claim(41, "Its benefit may depend on the basis of the features, less so in networks", ASSERTED)
+@claim(
+    41,
+    "The method's benefit may depend on the basis of the features, less so in networks",
+    ASSERTED,
+)
 def c41(runs: Evidence) -> Parts:
     arms = by_split(runs("table-ablations"))
 
@@ -167,7 +173,9 @@ def c41(runs: Evidence) -> Parts:
 
 
 @claim(
-    42, "In the limit it makes target and features independent, like a permutation test", ASSERTED
+    42,
+    "In the limit the noise makes target and features independent, like a permutation test",
+    ASSERTED,
 )
 def c42(runs: Evidence) -> Parts:
     arms = by_split(runs("table-ablations"))
