@@ -171,7 +171,7 @@ def run_notebook(folder: Path, parameters: Mapping[str, object]) -> None:
     paths = (
         str(path).replace("{", "{{").replace("}", "}}") for path in (NOTEBOOK, copy)
     )  # templates
-    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=ERROR"]}
+    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
     try:
         papermill.execute_notebook(*paths, dict(parameters), stdout_file=sys.stdout, **quiet)
     except KeyboardInterrupt:

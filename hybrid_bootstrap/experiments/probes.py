@@ -43,7 +43,8 @@ def probe(network: nn.Sequential, x: Tensor, labels: Tensor, seed: int) -> tuple
         if isinstance(layer, Noise):  # with a seed of our own, so that training's masks stay
             options = layer.options()
             options["seed"] = torch.tensor(seed + position, device=x.device)
-            levels.append(draw(x, **options).levels[::step])
+            corner = x[(slice(None), *[slice(1)] * (x.ndim - 1))]  # the levels need no full mask
+            levels.append(draw(corner, **options).levels[::step])
             x = hybrid_bootstrap(x, **options)
         else:
             inputs, x = x, layer(x)

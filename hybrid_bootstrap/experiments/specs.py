@@ -205,7 +205,10 @@ def cost(spec: BaseSpec) -> float:
 def _network_cost(spec: Spec) -> float:
     everything = 50_000 if spec.dataset.startswith("cifar") else 60_000
     images = spec.per_class * classes_in(spec.dataset) if spec.per_class else everything
-    return multiply_adds(spec) * images * spec.repeats * spec.epochs
+    probed = (
+        4 * 17 * spec.gradient_probes
+    )  # a probe has 17 images, each at about four times the cost
+    return multiply_adds(spec) * (images * spec.repeats + probed) * spec.epochs
 
 
 def curve_epochs(spec: Spec) -> set[int]:

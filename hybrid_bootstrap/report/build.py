@@ -40,7 +40,7 @@ def run_section(name: str, out: Path, plan: Plan | None) -> Path:
         }
     copy = out / "notebooks" / f"{name}.ipynb"
     copy.parent.mkdir(parents=True, exist_ok=True)
-    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=ERROR"]}
+    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
     try:
         papermill.execute_notebook(notebook_path(name), copy, parameters, **quiet)
     except (papermill.PapermillExecutionError, DeadKernelError) as error:
