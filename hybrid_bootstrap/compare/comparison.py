@@ -24,7 +24,7 @@ from .page import LOSSES, render, score_table, shortfalls
 from .problem import Name, Problem, understand
 from .saved import Model, loading_lines
 from .verdict import Verdict, judge
-from ..experiments.files import SHIPPED, UserError, atomically
+from ..experiments.files import QUIET, SHIPPED, UserError, atomically
 
 # %% ../../nbs/compare/13_comparison.ipynb #23ad21b2
 OUTPUTS = ("model.joblib", "results.json", "report.html")
@@ -171,9 +171,8 @@ def run_notebook(folder: Path, parameters: Mapping[str, object]) -> None:
     paths = (
         str(path).replace("{", "{{").replace("}", "}}") for path in (NOTEBOOK, copy)
     )  # templates
-    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
     try:
-        papermill.execute_notebook(*paths, dict(parameters), stdout_file=sys.stdout, **quiet)
+        papermill.execute_notebook(*paths, dict(parameters), stdout_file=sys.stdout, **QUIET)
     except KeyboardInterrupt:
         logging.getLogger(
             "asyncio"

@@ -205,9 +205,7 @@ def cost(spec: BaseSpec) -> float:
 def _network_cost(spec: Spec) -> float:
     everything = 50_000 if spec.dataset.startswith("cifar") else 60_000
     images = spec.per_class * classes_in(spec.dataset) if spec.per_class else everything
-    probed = (
-        4 * 17 * spec.gradient_probes
-    )  # a probe has 17 images, each at about four times the cost
+    probed = 17 * 4 * spec.gradient_probes  # 17 images, at about four times the cost
     return multiply_adds(spec) * (images * spec.repeats + probed) * spec.epochs
 
 

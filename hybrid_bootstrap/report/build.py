@@ -22,7 +22,7 @@ from nbclient.exceptions import DeadKernelError
 from nbconvert import HTMLExporter
 
 from ..experiments.catalogue import REPORT_ORDER, SECTIONS
-from ..experiments.files import SHIPPED, UserError
+from ..experiments.files import QUIET, SHIPPED, UserError
 from ..experiments.plans import Plan, fullest_plan, show_setting
 from ..experiments.records import Store
 
@@ -40,9 +40,8 @@ def run_section(name: str, out: Path, plan: Plan | None) -> Path:
         }
     copy = out / "notebooks" / f"{name}.ipynb"
     copy.parent.mkdir(parents=True, exist_ok=True)
-    quiet = {"progress_bar": False, "extra_arguments": ["--IPKernelApp.log_level=CRITICAL"]}
     try:
-        papermill.execute_notebook(notebook_path(name), copy, parameters, **quiet)
+        papermill.execute_notebook(notebook_path(name), copy, parameters, **QUIET)
     except (papermill.PapermillExecutionError, DeadKernelError) as error:
         cause = " ".join(str(getattr(error, "evalue", error)).split())
         raise UserError(
