@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SHIFT', 'gather_augmented', 'training_and_validation', 'parts_of', 'epoch_rows', 'Batches']
 
-# %% ../../nbs/networks/03_batches.ipynb #6b90d05c
+# %% ../../nbs/networks/03_batches.ipynb #cf873fb3
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..common.errors import DataError
 from ..common.images import Images, data_digest, first_of_each_class, load_images
-from .specs import Spec, images_needed, seed_for
+from .specs import Spec, SubsetSpec, images_needed, seed_for
 
 # %% ../../nbs/networks/03_batches.ipynb #4b1b6743
 MAX_SHIFT = 0.15
@@ -31,9 +31,9 @@ def gather_augmented(images: Tensor, rows: Tensor) -> Tensor:
     xs = torch.where(flip[:, None] == 1, xs.flip(1), xs)
     return images[index[:, None, None], ys[:, :, None], xs[:, None, :]]
 
-# %% ../../nbs/networks/03_batches.ipynb #7b5e6e93
+# %% ../../nbs/networks/03_batches.ipynb #2c198145
 def training_and_validation(
-    labels: NDArray[np.int64], spec: Spec
+    labels: NDArray[np.int64], spec: SubsetSpec
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """True at the run's training images, and at its validation images."""
     n, fewest = spec.per_class, np.bincount(labels).min()

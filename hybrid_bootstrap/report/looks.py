@@ -8,7 +8,7 @@ __all__ = ['LOOKS', 'Look', 'look']
 # %% ../../nbs/report/01_looks.ipynb #132529a7
 from typing import NamedTuple
 
-# %% ../../nbs/report/01_looks.ipynb #ff130dae
+# %% ../../nbs/report/01_looks.ipynb #c8971c0f
 class Look(NamedTuple):
     name: str
     colour: str = "#882255"
@@ -25,10 +25,15 @@ LOOKS = {
     "mixup": Look("mixup", "#CC79A7", "<"),
     "cutmix": Look("CutMix", "#56B4E9", ">"),
     "shifts": Look("shifts", "#000000", "d"),
+    "crops": Look("crops and flips", "#000000", "d"),
+    "smoothing": Look("label smoothing", "#009E73", "X"),
+    "converted": Look("dropout converted", "#56B4E9", ">"),
     "basic": Look("basic", "#009E73", "o"),
     "grid": Look("spatial grid", "#CC79A7", "s"),
     "channel": Look("channel", "#E69F00", "^"),
     "mnist": Look("MNIST"),
+    "cifar10": Look("CIFAR-10"),
+    "clinc": Look("CLINC150"),
     "fashion-mnist": Look("Fashion-MNIST"),
 }
 

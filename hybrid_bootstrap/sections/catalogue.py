@@ -20,11 +20,11 @@ from ..runs.records import Store, workspace
 from ..runs.tables import as_table
 from . import mnist_trees, table_ablations, tabular_defaults, tabular_trees
 
-# %% ../../nbs/sections/00_catalogue.ipynb #dde99d9e
+# %% ../../nbs/sections/00_catalogue.ipynb #8759cc51
 REPORT_ORDER = (
     *("method", "choosing-p", "gradients", "masks", "training-size", "benchmarks", "mlp"),
     *("mnist-trees", "tabular-trees", "checks", "first-run", "ablations", "small-resnet"),
-    *("table-ablations", "fair-comparison", "tabular-defaults", "claims"),
+    *("table-ablations", "fair-comparison", "fine-tuning", "tabular-defaults", "claims"),
 )
 _NAMES = (path.stem.replace("-", "_") for path in sorted(SHIPPED.glob("nbs/sections/[a-z]*.ipynb")))
 _EXPORTED = (f"hybrid_bootstrap.sections.{name}" for name in _NAMES if name.isidentifier())
@@ -32,7 +32,7 @@ MODULES = [importlib.import_module(name) for name in _EXPORTED if find_spec(name
 _BY_NAME: dict[str, Section] = {module.section.name: module.section for module in MODULES}
 SECTIONS = {name: _BY_NAME[name] for name in (*REPORT_ORDER, *_BY_NAME)}
 
-# %% ../../nbs/sections/00_catalogue.ipynb #b4251fdf
+# %% ../../nbs/sections/00_catalogue.ipynb #20ef957b
 def _paper(*names: str, **changes: object) -> list[Plan]:
     return [SECTIONS[name].plan("paper", changes) for name in names]
 
@@ -40,7 +40,7 @@ def _paper(*names: str, **changes: object) -> list[Plan]:
 TRAINING_ORDER = (
     *_paper("checks", "training-size", "mlp", "choosing-p", "gradients", "masks", "first-run"),
     *_paper("training-size", seeds=3),
-    *_paper("fair-comparison", "ablations", "small-resnet"),
+    *_paper("fine-tuning", "fair-comparison", "ablations", "small-resnet"),
     *_paper("mlp", width=1024, seeds=3),
     *(
         trees.section.plan("paper", trees.PLANNED)

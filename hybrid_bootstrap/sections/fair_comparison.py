@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['RIVALS', 'section', 'combinations', 'runs', 'fitted', 'ranking', 'led_by', 'finalists']
 
-# %% ../../nbs/sections/fair-comparison.ipynb #c62d5d5a
+# %% ../../nbs/sections/fair-comparison.ipynb #4f4bc914
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from ..common.errors import UserError, check_choice
+from ..common.errors import check_choice
 from ..networks.specs import Spec
 from ..runs.plans import Phases, Section
 from hybrid_bootstrap.sections.tuning import (
@@ -19,6 +19,7 @@ from hybrid_bootstrap.sections.tuning import (
     Row,
     contender,
     score,
+    shared_out,
     tune,
     two_stages,
 )
@@ -101,18 +102,11 @@ section = Section(
     "fair-comparison", runs, {"smoke": _SMOKE, "reduced": _REDUCED, "paper": {}}, own_design=True
 )
 
-# %% ../../nbs/sections/fair-comparison.ipynb #17bc0bf5
+# %% ../../nbs/sections/fair-comparison.ipynb #0ac4e26b
 def fitted(settings: Row, fewest: int, changes: Row) -> Row:
     """The user's `changes`, and sizes for a set whose smallest class has so many training images."""
-    most = settings["validation_per_class"]
-    validation = most if "validation_per_class" in changes else min(most, max(fewest // 3, 5))
-    size = min(max((fewest - validation) // (settings["seeds"] + 1), 2), settings["per_epoch"])
-    largest = max(settings["sizes"]) if "sizes" in changes else size
-    if fewest < (needed := largest * (settings["seeds"] + 1) + validation):
-        raise UserError(
-            f"{settings['dataset']} has {fewest} training images in its smallest class, fewer than the {needed} "
-            f"needed. Without a test folder a quarter are set aside, so each class needs {needed + (needed - 1) // 3}"
-        )
+    asked = max(settings["sizes"]) if "sizes" in changes else None
+    size, validation = shared_out(settings, fewest, changes, settings["per_epoch"], asked)
     return {"sizes": (size,), "validation_per_class": validation, **changes}
 
 # %% ../../nbs/sections/fair-comparison.ipynb #c274dec8
