@@ -8,7 +8,7 @@ __all__ = ['LOOKS', 'Look', 'look']
 # %% ../../nbs/report/01_looks.ipynb #132529a7
 from typing import NamedTuple
 
-# %% ../../nbs/report/01_looks.ipynb #c8971c0f
+# %% ../../nbs/report/01_looks.ipynb #8d46070a
 class Look(NamedTuple):
     name: str
     colour: str = "#882255"
@@ -32,8 +32,8 @@ LOOKS = {
     "grid": Look("spatial grid", "#CC79A7", "s"),
     "channel": Look("channel", "#E69F00", "^"),
     "mnist": Look("MNIST"),
-    "cifar10": Look("CIFAR-10"),
-    "clinc": Look("CLINC150"),
+    "resnet18.a1_in1k": Look("ResNet-18"),
+    "sentence-transformers/all-MiniLM-L6-v2": Look("MiniLM"),
     "fashion-mnist": Look("Fashion-MNIST"),
 }
 
