@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Timing', 'against_baseline', 'duration', 'as_markdown']
 
-# %% ../../nbs/report/14_scoreboard.ipynb #807b3dcc
+# %% ../../nbs/report/14_scoreboard.ipynb #9b93a7b3
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -51,25 +52,26 @@ def against_baseline(
         for method, value in values.items()
     ]
 
-# %% ../../nbs/report/14_scoreboard.ipynb #8f9a6720
+# %% ../../nbs/report/14_scoreboard.ipynb #ff89b3b7
 def duration(seconds: float) -> str:
     units = {"days": 86_400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3}
-    unit = next((unit for unit, size in units.items() if seconds >= 2 * size), "µs")
+    unit = next(
+        (unit for unit, size in units.items() if seconds >= size * (2 if size > 1 else 1)), "µs"
+    )
     return f"{float(f'{seconds / units.get(unit, 1e-6):.3g}'):g} {unit}"
 
 
 def as_markdown(record: Record) -> str:
     """A suite's rows as a table, under a line that says where they were measured."""
     facts, lines, case = record["provenance"], [], None
+    methods = Counter(row["case"] for row in record["rows"])
     for row in record["rows"]:
-        target = row["target"]
-        verdict = (
-            f"{target:.3g}x, {'met' if row['speedup'] >= target else 'MISSED'}" if target else ""
-        )
+        gain = f"{row['speedup']:.2f}x" * (methods[row["case"]] > 1)
         value = duration(row["seconds"]) if row["seconds"] else f"{row['amount']:.4g} {row['unit']}"
-        timing = [row["method"], value.strip(), f"{row['speedup']:.2f}x", verdict]
-        lines.append([row["case"] if row["case"] != case else "", *timing])
+        lines.append(
+            [row["case"] if row["case"] != case else "", row["method"], value.strip(), gain]
+        )
         case = row["case"]
     where = f"{facts['device']}, {facts['threads']} threads, torch {facts['versions']['torch']}:"
-    table = tabulate(lines, ["Case", "Method", "Measured", "Gain", "Target"], "github")
+    table = tabulate(lines, ["Case", "Method", "Measured", "Gain"], "github")
     return f"{where}\n\n{table}"

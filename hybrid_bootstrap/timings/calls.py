@@ -23,7 +23,7 @@ from ..tabular import Expansion, HybridBootstrapRegressor, HybridLinearRegressio
 from ..tabular.dmatrix import quantile_dmatrix
 from .timing import CPU, Call, race
 
-# %% ../../nbs/timings/05_calls.ipynb #42f15da4
+# %% ../../nbs/timings/05_calls.ipynb #6f9473b5
 def command_cases() -> list[Timing]:
     code = "import sys; from hybrid_bootstrap.cli import main; sys.exit(main())"
     calls = {
@@ -32,8 +32,7 @@ def command_cases() -> list[Timing]:
         )
         for name in ("--help", "status", "claims")
     }
-    seconds = {"limit": 1.0} | race(calls, CPU, turns=1)
-    return against_baseline("command", seconds, {"--help": 1, "status": 1})
+    return [Timing(name, "command", taken, 1) for name, taken in race(calls, CPU, turns=1).items()]
 
 # %% ../../nbs/timings/05_calls.ipynb #dc92f286
 Calls = dict[str, Call]

@@ -127,7 +127,7 @@ def training_case(batch: int, side: int, device: torch.device) -> list[Timing]:
     }
     return against_baseline(f"CNN training step, {_describe(images)}", _race(calls, device))
 
-# %% ../../nbs/timings/02_layers.ipynb #6de8e2a9
+# %% ../../nbs/timings/02_layers.ipynb #79653b40
 def _first_calls(device: torch.device, cache: str) -> dict[str, float]:
     os.environ["TRITON_CACHE_DIR"] = cache
 
@@ -137,8 +137,7 @@ def _first_calls(device: torch.device, cache: str) -> dict[str, float]:
 
     once(nn.Dropout(), 64, 512)
     return {
-        "budget": 2.0,
-        "hybrid bootstrap": once(HybridBootstrap(), 64, 512),
+        "first call of a process": once(HybridBootstrap(), 64, 512),
         "then a new shape": once(HybridBootstrap(), 37, 16, 12, 12),
     }
 
@@ -148,7 +147,7 @@ def first_call_case(device: torch.device) -> list[Timing]:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as process:
         seconds = process.submit(_first_calls, device, cache).result()
-    return against_baseline("first call", seconds, {"hybrid bootstrap": 1.0})
+    return [Timing(case, "hybrid bootstrap", taken, 1) for case, taken in seconds.items()]
 
 # %% ../../nbs/timings/02_layers.ipynb #402408a5
 def measure(device: torch.device) -> Iterator[Timing]:

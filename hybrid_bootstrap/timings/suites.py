@@ -17,7 +17,7 @@ from ..networks.hardware import device_name, pick_device
 from ..report.scoreboard import Timing
 from ..runs.records import Record, Store, provenance, thinned, write_sealed
 
-# %% ../../nbs/timings/07_suites.ipynb #fc4d8619
+# %% ../../nbs/timings/07_suites.ipynb #3dffc398
 def run_suite(name: str, measure: Callable[[], Iterable[Timing]] | None = None) -> Record:
     """Time the suite of this name on this machine's device, or take its rows from `measure`."""
     device = pick_device()
@@ -26,7 +26,9 @@ def run_suite(name: str, measure: Callable[[], Iterable[Timing]] | None = None) 
     else:
         timings = measure()
     rows = thinned([asdict(timing) for timing in timings])
-    facts = provenance(device=device_name(device), threads=torch.get_num_threads())
+    instructions = f" with {torch.backends.cpu.get_cpu_capability()}" * (device.type == "cpu")
+    named = device_name(device).replace(" (CPU)", f"{instructions} (CPU)")
+    facts = provenance(device=named, threads=torch.get_num_threads())
     return {"suite": name, "rows": rows, "provenance": facts}
 
 # %% ../../nbs/timings/07_suites.ipynb #6364ffc5

@@ -43,7 +43,7 @@ SPACE = {
     "max_cat_to_onehot": [4, 128],
 }
 
-# %% ../../nbs/trees/04_rivals.ipynb #b82d36f1
+# %% ../../nbs/trees/04_rivals.ipynb #469b8d8f
 def searched(
     spec: TableSpec, rows: Part, deadline: Deadline, threads: int
 ) -> tuple[Predict, dict[str, Any]]:
@@ -60,7 +60,7 @@ def searched(
     classes, data = TABLES[spec.dataset].classes, matrix(*rows)
     objective = {0: "reg:squarederror", 2: "binary:logistic"}.get(classes, "multi:softprob")
     fixed = {"objective": objective, "eta": spec.rate, "seed": spec.seed, "nthread": threads}
-    fixed |= {"num_class": classes} if classes > 2 else {}
+    fixed |= {"num_class": int(rows.y.max()) + 1} if classes > 2 else {}
     options: dict[str, Any] = {"nfold": 5, "stratified": classes > 0, "seed": spec.seed}
     options |= {"early_stopping_rounds": spec.patience, "callbacks": [deadline]}
     results = []
