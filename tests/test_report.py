@@ -160,7 +160,7 @@ def test_a_users_text_stays_text_in_latex(private):
     text = r"my_set #1 & 50% <b> {x} $y$ \input{z} ~ ^ é 数"
     study = Study(SECTIONS["method"], None, private)
     study.finding("text", text)
-    study.table(pd.DataFrame({text: ["[1]", "*"]}), "table", "A", text)
+    study.table(pd.DataFrame({text: ["[1]", "*"]}), "table", None, text)
     preamble = (SHIPPED / "paper/paper.tex").read_text().split(r"\generated{state}")[0]
     body = r"\begin{document}\generated{method/text}\generated{method/table}\end{document}"
     study.outputs.write("latex/paper.tex", preamble + body)
@@ -209,6 +209,25 @@ def test_the_committed_report_and_notebooks_show_the_fullest_records(name, priva
 def test_the_documents_quote_the_records():
     for path in DOCUMENTS:
         assert filled(path.read_text(), current_blocks()) == path.read_text(), "run make publish"
+
+
+def test_prose_that_depends_on_a_result_agrees_with_the_records():
+    def found(pattern, paths):
+        return [match for path in paths for match in re.findall(pattern, path.read_text())]
+
+    facts = dict(found(r"\\fact\{(.+?)\}\{(.*)\}", SHIPPED.glob("paper/generated/*/facts.tex")))
+    prose = list(SHIPPED.glob("paper/sections/*.tex"))
+    conditions = found(r"\\given\{(.+?)\}\{(.+?)\}", prose)
+    conditions += found(r"<!-- given (\S+): (.+?) -->", DOCUMENTS)
+    assert len(conditions) > 10
+    assert [(name, facts.get(name)) for name, _ in conditions] == conditions, "reword the prose"
+    assert set(found(r"\\measured\{(.+?)\}", prose)) <= set(facts)
+
+
+def test_the_main_text_takes_twelve_pages_at_most_and_opens_with_the_findings():
+    pages = text_of(SHIPPED / "paper/paper.pdf")
+    assert next(n for n, page in enumerate(pages) if page.startswith("References")) <= 12
+    assert all(part in pages[0] for part in ("For the method", "Against it", "Ten claims"))
 
 
 def test_the_records_are_small_and_hold_no_draft():

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..common.files import SHIPPED
 from ..common.outputs import Outputs, contains
 
-# %% ../../nbs/report/09_folder.ipynb #0a24e784
+# %% ../../nbs/report/09_folder.ipynb #67852332
 def sources() -> dict[str, Path]:
     """The report's LaTeX sources, by their names in an output folder."""
     patterns, paper = ("*.tex", "*.bib", "sections/*.tex", "course/*.pdf"), SHIPPED / "paper"
@@ -32,7 +32,7 @@ def drawn_files(section: str) -> list[str]:
     places = {"figures": ("pdf", "png"), f"latex/generated/{section}": ("tex", "txt", "md")}
     names = re.findall(rf"\\generated\{{{re.escape(section)}/(.+?)\}}", prose)
     files = (f"{at}/{name}.{kind}" for name in names for at in places for kind in places[at])
-    return [*files, f"latex/generated/{section}/stamp"]
+    return [*files, *(f"latex/generated/{section}/{name}" for name in ("stamp", "facts.tex"))]
 
 # %% ../../nbs/report/09_folder.ipynb #103b54d5
 def report_files(sections: Iterable[str]) -> list[str]:

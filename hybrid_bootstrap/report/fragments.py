@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['latex', 'show', 'latex_table', 'show_figure', 'Fragments']
 
-# %% ../../nbs/report/10_fragments.ipynb #243afcc2
+# %% ../../nbs/report/10_fragments.ipynb #fe334179
 import html
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -49,14 +49,15 @@ def show_figure(figure: Figure, description: str) -> bytes:
     display(Image(picture.getvalue(), alt=description))
     return picture.getvalue()
 
-# %% ../../nbs/report/10_fragments.ipynb #39a00ad7
+# %% ../../nbs/report/10_fragments.ipynb #e95ce66a
 class Fragments:
     """What one section writes into the report's folder `out`, in place of what it wrote before."""
 
-    source, draft = "", False
+    source, caveat, draft = "", "", False
 
     def __init__(self, section: str, out: Path) -> None:
         self.outputs, self._place = report_outputs(out), f"latex/generated/{section}"
+        self._section = section
         self.outputs.check(drawn_files(section))
         self.written: dict[str, str] = {}
         self._has_prose = has_prose(section)
@@ -69,13 +70,13 @@ class Fragments:
             parts = (text for name, text in self.written.items() if name.endswith(".tex"))
             self.outputs.write(f"{self._place}/everything.tex", "\n".join(parts))
 
-    def _caption(self, kind: str, number: int | str, text: str, measured: bool = True) -> str:
-        caption = f"{text} {self.source}".strip() if measured else text
-        show(f"{kind} {number}. {caption}")
-        return f"{{{number}}}{{{latex(caption)}}}"
+    def _caption(self, kind: str, number: int | None, text: str, measured: bool = True) -> str:
+        caption = f"{text} {self.caveat}".strip() if measured else text
+        show(f"{kind} {number}. {caption}" if number else caption)
+        return f"{{{number or ''}}}{{{latex(caption)}}}"
 
     def figure(
-        self, figure: Figure, name: str, number: int | str, caption: str, measured: bool = True
+        self, figure: Figure, name: str, number: int | None, caption: str, measured: bool = True
     ) -> None:
         """Show a figure, and save it as `figures/NAME.pdf`, as a PNG, and for the report."""
         if self.draft:
@@ -92,7 +93,7 @@ class Fragments:
         self,
         table: pd.DataFrame,
         name: str,
-        number: int | str,
+        number: int | None,
         caption: str,
         widths: Sequence[float] = (),
     ) -> None:
@@ -109,3 +110,7 @@ class Fragments:
         show(text)
         self.write(f"{name}.tex", latex(text))
         self.write(f"{name}.txt", text)
+
+    def facts(self, values: Mapping[str, str]) -> None:
+        lines = (f"\\fact{{{self._section}/{k}}}{{{latex(v)}}}" for k, v in values.items())
+        self.write("facts.tex", self.written.get("facts.tex", "") + "\n".join(lines))
