@@ -24,7 +24,7 @@ from ..runs.records import Record, Store, workspace
 from ..runs.specs import ABSENT
 from ..runs.tables import table_of
 
-# %% ../../nbs/report/11_study.ipynb #25b90b68
+# %% ../../nbs/report/11_study.ipynb #2604ae31
 def describe(plan: Plan, folders: set[Path], records: list[Record]) -> str:
     """A section's line in the report's table of settings."""
     differences = [
@@ -47,7 +47,9 @@ def describe(plan: Plan, folders: set[Path], records: list[Record]) -> str:
 
 
 def caveat_for(plan: Plan, records: list[Record]) -> str:
-    scale = "" if plan.is_full_scale else "Smaller than the full design."
+    scale = (
+        "" if plan.is_full_scale else "This section has fewer or smaller runs than its full design."
+    )
     text = "DRAFT, not a result." if plan.profile == "smoke" else scale
     if lost := sum(record["diverged"] for record in records):
         text += (
