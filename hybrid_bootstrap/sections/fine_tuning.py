@@ -6,14 +6,23 @@
 __all__ = ['Rival', 'RIVALS', 'RATES', 'HEAD_RATES', 'LEVELS', 'OTHER_PLACES', 'section', 'arms_for', 'ladder', 'at_rung', 'runs',
            'fitted']
 
-# %% ../../nbs/sections/fine-tuning.ipynb #80b8e2c9
+# %% ../../nbs/sections/fine-tuning.ipynb #839fc8b2
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from ..networks.pretrained.specs import MINILM, RESNET, SENTENCES, FineTuning, Places
 from ..runs.plans import Phases, Section
-from .tuning import ALPHAS, OPEN_LADDER, Row, shared_out, tune
+from hybrid_bootstrap.sections.tuning import (
+    ALPHAS,
+    OPEN_LADDER,
+    Attempt,
+    Row,
+    Search,
+    attempts,
+    shared_out,
+    tune,
+)
 
 # %% ../../nbs/sections/fine-tuning.ipynb #d49fa62c
 Rival = Literal["dropout", "mixup", "crops", "smoothing", "converted"]
@@ -38,19 +47,29 @@ def at_rung(spec: FineTuning, arm: Any, rung: int) -> FineTuning:
         return replace(spec, arm=arm, rate=value)
     return replace(spec, arm=arm, method=arm, level=value)
 
-# %% ../../nbs/sections/fine-tuning.ipynb #69f517da
+# %% ../../nbs/sections/fine-tuning.ipynb #596cc32c
+def _with_faster(winners: list[Attempt]) -> Search:
+    faster = [(replace(best.spec, rate=2 * best.spec.rate), best) for best in winners]
+    trials = [(spec, best.name, min(best.rung + up, 6)) for spec, best in faster for up in (0, 1)]
+    tried = yield from attempts(trials, at_rung)
+    return [
+        min(best, *tried[2 * i : 2 * i + 2], key=lambda one: one.score)
+        for i, best in enumerate(winners)
+    ]
+
+# %% ../../nbs/sections/fine-tuning.ipynb #0f307c3d
 LEVELS = (0.05, 0.1, 0.2, 0.35)
 OTHER_PLACES: tuple[Places, ...] = ("early", "late", "features")
 
 
-def _surveying(hybrid: FineTuning, draws: int) -> Iterator[FineTuning]:
+def _surveying(plain: FineTuning, hybrid: FineTuning, draws: int) -> Iterator[FineTuning]:
     for draw in range(draws):
-        run = replace(hybrid, seed=draw, subset=draw, role="survey")
-        yield replace(run, method="none", level=0, arm="none")
+        without, run = (replace(s, seed=draw, subset=draw, role="survey") for s in (plain, hybrid))
+        yield without
         yield from (replace(run, level=u) for u in dict.fromkeys([*LEVELS, hybrid.level]))
         yield from (replace(run, places=places) for places in OTHER_PLACES)
 
-# %% ../../nbs/sections/fine-tuning.ipynb #a66ae35c
+# %% ../../nbs/sections/fine-tuning.ipynb #96c4efae
 def runs(
     dataset: str = "cifar10",
     backbone: str = RESNET,
@@ -63,7 +82,7 @@ def runs(
     sentence_epochs: int = 10,
     head_epochs: int = 100,  # under a frozen backbone
     rivals: tuple[Rival, ...] = RIVALS,
-    search: Literal["fine", "coarse"] = "fine",  # five trials and the survey, or three trials
+    search: Literal["fine", "coarse"] = "fine",  # all trials and the survey, or three trials
     validation_per_class: int = 100,
     test_per_class: int | None = 200,
     seeds: int = 10,
@@ -76,16 +95,19 @@ def runs(
     tasks = whole + [replace(task, frozen=True, epochs=head_epochs) for task in whole]
     plain = yield from tune([(task, "none") for task in tasks], at_rung, search == "fine")
     searches = [(best.spec, arm) for best in plain for arm in arms_for(best.spec, rivals)]
-    tuned = [best.spec for best in plain + (yield from tune(searches, at_rung, search == "fine"))]
+    others = yield from tune(searches, at_rung, search == "fine")
+    others = (yield from _with_faster(others)) if search == "fine" else others
+    tuned = [best.spec for best in plain + others]
     on_test: Row = {"validation_per_class": 0, "test_per_class": test_per_class, "role": "final"}
-    surveyed = [s for s in tuned if s.arm == "hybrid" and not s.frozen and search == "fine"]
+    pairs = zip(tuned, (s for s in tuned if s.arm == "hybrid"), strict=False)
+    surveyed = [pair for pair in pairs if not pair[0].frozen and search == "fine"]
     yield [
         *(
             replace(spec, seed=k, subset=k, **on_test)
             for k in range(1, seeds + 1)
             for spec in tuned
         ),
-        *(run for spec in surveyed for run in _surveying(spec, min(3, seeds))),
+        *(run for pair in surveyed for run in _surveying(*pair, min(3, seeds))),
     ]
     return None
 

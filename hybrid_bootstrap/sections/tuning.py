@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ALPHAS', 'CONTENDERS', 'OPEN_LADDER', 'Row', 'Search', 'AtRung', 'Contender', 'contender', 'two_stages',
-           'with_contender', 'knobs_of', 'Attempt', 'score', 'tune', 'shared_out']
+           'with_contender', 'knobs_of', 'Attempt', 'score', 'attempts', 'tune', 'shared_out']
 
 # %% ../../nbs/sections/03_tuning.ipynb #0b17ca4c
 import math
@@ -100,11 +100,11 @@ def score(metrics: Row) -> tuple[float, float]:
     error, loss = (metrics.get(f"validation_{kind}", math.nan) for kind in ("error", "loss"))
     return (math.inf, math.inf) if math.isnan(error) else (error, loss)
 
-# %% ../../nbs/sections/03_tuning.ipynb #2a607e4d
+# %% ../../nbs/sections/03_tuning.ipynb #c2b54d81
 AtRung = Callable[[Any, str, int], BaseSpec]  # a spec, with one more contender at a rung
 
 
-def _try(trials: list[tuple[BaseSpec, str, int]], at_rung: AtRung) -> Search:
+def attempts(trials: list[tuple[BaseSpec, str, int]], at_rung: AtRung) -> Search:
     specs = [at_rung(*trial) for trial in trials]
     records = yield specs
     return [
@@ -117,14 +117,14 @@ def tune(
     searches: Sequence[tuple[BaseSpec, str]], at_rung: AtRung = with_contender, refined: bool = True
 ) -> Search:
     """The best of five trials, for each contender that is to be added to a spec."""
-    coarse = yield from _try(
+    coarse = yield from attempts(
         [(*search, rung) for search in searches for rung in (1, 3, 5)], at_rung
     )
     leaders = [min(coarse[3 * i : 3 * i + 3]) for i in range(len(searches))]
     if not refined:
         return leaders
     around = zip(searches, leaders, strict=True)
-    fine = yield from _try(
+    fine = yield from attempts(
         [(*s, best.rung + side) for s, best in around for side in (-1, 1)], at_rung
     )
     return [min(best, *fine[2 * i : 2 * i + 2]) for i, best in enumerate(leaders)]

@@ -17,7 +17,7 @@ from ...common.errors import DataError
 from .specs import FineTuning
 from ...nn import HybridBootstrap, add_noise, replace_dropout
 
-# %% ../../../nbs/networks/pretrained/03_models.ipynb #a78f0e10
+# %% ../../../nbs/networks/pretrained/03_models.ipynb #2e5d60c8
 class ImageEncoder(nn.Module):
     mean: Tensor
     spread: Tensor
@@ -27,7 +27,7 @@ class ImageEncoder(nn.Module):
 
         super().__init__()
         self.model: Any = timm.create_model(name, pretrained, num_classes=0)
-        facts = self.model.pretrained_cfg
+        facts: Any = self.model.pretrained_cfg
         self.size: Any = facts["input_size"][1:] if facts["fixed_input_size"] else (side, side)
         self.register_buffer("mean", torch.tensor(facts["mean"]).view(-1, 1, 1))
         self.register_buffer("spread", torch.tensor(facts["std"]).view(-1, 1, 1))
