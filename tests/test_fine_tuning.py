@@ -115,6 +115,9 @@ def test_a_folder_is_read_at_the_backbones_size_or_refused(private, capsys):
     assert part.examples.shape == (6, 96, 96, 3)
     assert main(["train", "fine-tuning", "-p", "dataset", folder, "-p", "per_class", "9"]) == 1
     assert "fewer than the 42 needed" in capsys.readouterr().err
+    assert main(["train", "fine-tuning", "-p", "dataset", folder, "-p", "side", "2240"]) == 1
+    assert "side must lie between" in capsys.readouterr().err
+    assert not list(private.rglob("*-2240.npz"))
 
 
 def test_the_tutorial_runs_with_an_untrained_backbone(private):

@@ -8,7 +8,7 @@ __all__ = ['LOOKS', 'VERDICT_COLOURS', 'Look', 'look']
 # %% ../../nbs/report/01_looks.ipynb #132529a7
 from typing import NamedTuple
 
-# %% ../../nbs/report/01_looks.ipynb #f53e10f3
+# %% ../../nbs/report/01_looks.ipynb #ce513f91
 class Look(NamedTuple):
     name: str
     colour: str = "#882255"
@@ -27,6 +27,7 @@ LOOKS = {
     "shifts": Look("shifts", "#000000", "d"),
     "crops": Look("crops and flips", "#000000", "d"),
     "smoothing": Look("label smoothing", "#009E73", "X"),
+    "faster": Look("only twice the rate", "#555555", "^"),
     "converted": Look("dropout converted", "#56B4E9", ">"),
     "basic": Look("basic", "#009E73", "o"),
     "grid": Look("spatial grid", "#CC79A7", "s"),

@@ -57,19 +57,24 @@ def _with_faster(winners: list[Attempt]) -> Search:
         for i, best in enumerate(winners)
     ]
 
-# %% ../../nbs/sections/fine-tuning.ipynb #0f307c3d
+# %% ../../nbs/sections/fine-tuning.ipynb #c0e00f99
+def _controls(plain: list[FineTuning], tuned: list[FineTuning]) -> list[FineTuning]:
+    without = {replace(spec, method="none", level=0, arm="faster"): None for spec in tuned}
+    return [spec for spec in without if spec not in plain]
+
+# %% ../../nbs/sections/fine-tuning.ipynb #55ab3b99
 LEVELS = (0.05, 0.1, 0.2, 0.35)
 OTHER_PLACES: tuple[Places, ...] = ("early", "late", "features")
 
 
-def _surveying(plain: FineTuning, hybrid: FineTuning, draws: int) -> Iterator[FineTuning]:
+def _surveying(hybrid: FineTuning, draws: int) -> Iterator[FineTuning]:
     for draw in range(draws):
-        without, run = (replace(s, seed=draw, subset=draw, role="survey") for s in (plain, hybrid))
-        yield without
+        run = replace(hybrid, seed=draw, subset=draw, role="survey")
+        yield replace(run, method="none", level=0, arm="none")
         yield from (replace(run, level=u) for u in dict.fromkeys([*LEVELS, hybrid.level]))
         yield from (replace(run, places=places) for places in OTHER_PLACES)
 
-# %% ../../nbs/sections/fine-tuning.ipynb #96c4efae
+# %% ../../nbs/sections/fine-tuning.ipynb #40f96f8c
 def runs(
     dataset: str = "cifar10",
     backbone: str = RESNET,
@@ -98,16 +103,16 @@ def runs(
     others = yield from tune(searches, at_rung, search == "fine")
     others = (yield from _with_faster(others)) if search == "fine" else others
     tuned = [best.spec for best in plain + others]
+    tuned += _controls(tuned[: len(plain)], tuned)
     on_test: Row = {"validation_per_class": 0, "test_per_class": test_per_class, "role": "final"}
-    pairs = zip(tuned, (s for s in tuned if s.arm == "hybrid"), strict=False)
-    surveyed = [pair for pair in pairs if not pair[0].frozen and search == "fine"]
+    surveyed = [s for s in tuned if s.arm == "hybrid" and not s.frozen and search == "fine"]
     yield [
         *(
             replace(spec, seed=k, subset=k, **on_test)
             for k in range(1, seeds + 1)
             for spec in tuned
         ),
-        *(run for pair in surveyed for run in _surveying(*pair, min(3, seeds))),
+        *(run for spec in surveyed for run in _surveying(spec, min(3, seeds))),
     ]
     return None
 

@@ -22,7 +22,7 @@ from . import fair_comparison, fine_tuning
 from .catalogue import SECTIONS
 from .status import needs_gpu
 
-# %% ../../nbs/sections/04_workflow.ipynb #d9f35e93
+# %% ../../nbs/sections/04_workflow.ipynb #ee6d3f8a
 FITTED = {
     "fair-comparison": (fair_comparison.fitted, "reduced"),
     "fine-tuning": (fine_tuning.fitted, "quick"),
@@ -43,9 +43,10 @@ def starting_point(
         return profile, changes
     section, (fitted, usual) = SECTIONS[names[0]], FITTED[names[0]]
     if "dataset" in changes:
-        settings = section.plan(profile or usual, changes).settings
-        fewest = smallest_class(settings["dataset"], settings)
-        return profile or usual, fitted(settings, fewest, changes)
+        plan = section.plan(profile or usual, changes)
+        first, *_ = plan.specs  # a bad setting is refused here, before any image is read
+        fewest = smallest_class(first.dataset, plan.settings)
+        return plan.profile, fitted(plan.settings, fewest, changes)
     if (
         "method" in changes
         and not profile

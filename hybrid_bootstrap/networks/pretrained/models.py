@@ -17,7 +17,7 @@ from ...common.errors import DataError
 from .specs import FineTuning
 from ...nn import HybridBootstrap, add_noise, replace_dropout
 
-# %% ../../../nbs/networks/pretrained/03_models.ipynb #2e5d60c8
+# %% ../../../nbs/networks/pretrained/03_models.ipynb #43b5bb7d
 class ImageEncoder(nn.Module):
     mean: Tensor
     spread: Tensor
@@ -31,6 +31,7 @@ class ImageEncoder(nn.Module):
         self.size: Any = facts["input_size"][1:] if facts["fixed_input_size"] else (side, side)
         self.register_buffer("mean", torch.tensor(facts["mean"]).view(-1, 1, 1))
         self.register_buffer("spread", torch.tensor(facts["std"]).view(-1, 1, 1))
+        self.eval()(torch.zeros(1, 3, side, side))  # fails here if the model needs larger images
 
     def forward(self, images: Tensor) -> Any:
         resized = nn.functional.interpolate(images, self.size, mode="bilinear", antialias=True)
@@ -51,7 +52,7 @@ class SentenceEncoder(nn.Module):
         states = self.model(tokens, attention_mask=attention_mask).last_hidden_state
         return (states * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
 
-# %% ../../../nbs/networks/pretrained/03_models.ipynb #d193fd1b
+# %% ../../../nbs/networks/pretrained/03_models.ipynb #77686757
 @lru_cache(2)
 def _loaded(name: str, reads_text: bool, side: int, draft: bool) -> nn.Module:
     try:
@@ -59,7 +60,8 @@ def _loaded(name: str, reads_text: bool, side: int, draft: bool) -> nn.Module:
             torch.default_generator.manual_seed(0)
             return SentenceEncoder(name) if reads_text else ImageEncoder(name, side, not draft)
     except (OSError, RuntimeError, ValueError) as error:
-        raise DataError(f"could not load {name}: {' '.join(str(error).split())}") from error
+        model = name if reads_text else f"{name} for images of {side} pixels"
+        raise DataError(f"could not load {model}: {' '.join(str(error).split())}") from error
 
 
 def backbone_for(spec: FineTuning) -> nn.Module:
