@@ -150,8 +150,8 @@ def claims(*, out: AlsoRead = None, json: Json = False) -> None:
     rows = ledger(workspace(out, None)[1])
     print(dumps(rows, indent=1) if json else ledger_text(rows))
 
-# %% ../nbs/cli.ipynb #f6a71d55
-SUITES = ("layers", "models", "engine", "tabular", "accuracy", "calls")
+# %% ../nbs/cli.ipynb #68b132f6
+SUITES = ("layers", "engine", "tabular", "accuracy", "calls", "models")
 
 
 @app.command
@@ -161,7 +161,7 @@ def bench(*suites: str, out: str | None = None, json: Json = False) -> None:
     Parameters
     ----------
     suites
-        layers, models, engine, tabular, accuracy, calls (default: all).
+        layers, engine, tabular, accuracy, calls, models (default: all).
     out
         Keep the timings in this folder's results/.
     """

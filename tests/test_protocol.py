@@ -18,6 +18,7 @@ from hybrid_bootstrap.networks.architectures import (
 from hybrid_bootstrap.networks.batches import Batches
 from hybrid_bootstrap.networks.correlations import correlation_summary, sphere
 from hybrid_bootstrap.networks.optimiser import example_losses
+from hybrid_bootstrap.networks.pretrained.specs import FineTuning
 from hybrid_bootstrap.networks.schedules import Stage
 from hybrid_bootstrap.networks.specs import Spec, steps_in
 from hybrid_bootstrap.networks.training import Run
@@ -134,6 +135,7 @@ def test_sphering_leaves_a_dead_channel_alone(tiny):
 def test_the_defaults_that_name_records_are_unchanged():
     paths = sorted(SHIPPED.glob("results/runs/*.json"))
     records = Store(SHIPPED / "results").all("runs")
-    specs = [(TableSpec if "model" in r["spec"] else Spec)(**r["spec"]) for r in records]
+    kinds = {"model": TableSpec, "backbone": FineTuning, "network": Spec}
+    specs = [kinds[field](**r["spec"]) for r in records for field in kinds if field in r["spec"]]
     assert [spec.key for spec in specs] == [path.stem for path in paths]
     assert records

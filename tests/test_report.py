@@ -115,9 +115,11 @@ def test_papermill_alone_trains_and_draws_a_section(private):
     subprocess.run([*command, *options], check=True, capture_output=True)
     out = private / "output" / "quick"
     assert len(list(out.glob("results/runs/*.json"))) == 4
-    caption = (out / "latex/generated/training-size/training-size.tex").read_text()
-    assert "Profile quick, with changed settings" in caption
-    assert "4 runs trained locally" in caption
+    drawn = out / "latex/generated/training-size"
+    assert "fewer or smaller runs than its full design" in (drawn / "training-size.tex").read_text()
+    settings = (drawn / "facts.tex").read_text()
+    assert "Profile quick, with changed settings" in settings
+    assert "4 runs trained locally" in settings
     assert not PdfReader(out / "figures/training-size.pdf").pages[0].images
 
 
