@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_case', 'measure']
 
-# %% ../../nbs/timings/06_models.ipynb #72f46461
+# %% ../../nbs/timings/06_models.ipynb #7789db1a
 import copy
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
+from ..networks.hardware import keep_freed_memory
 from ..nn import add_noise
 from ..report.scoreboard import Timing, against_baseline
 from .timing import Call, race
@@ -41,8 +42,9 @@ def step_case(name: str, model: nn.Module, *inputs: Tensor, turns: int = 15) -> 
     case = f"{name}, {'x'.join(map(str, inputs[0].shape))}"
     return against_baseline(case, race(calls, inputs[0].device, turns=turns), {ours: 1 / 1.03})
 
-# %% ../../nbs/timings/06_models.ipynb #3804b2a8
+# %% ../../nbs/timings/06_models.ipynb #a7d0c3ab
 def measure(device: torch.device) -> Iterator[Timing]:
+    keep_freed_memory()
     batch = 64 if device.type == "cuda" else 8
     for name, make in (("ResNet-18", models.resnet18), ("ViT-B/32", models.vit_b_32)):
         model = make(num_classes=10)
