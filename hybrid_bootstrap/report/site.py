@@ -22,7 +22,7 @@ from nbdev.showdoc import show_doc
 from ..common.errors import UserError
 from ..common.files import SHIPPED
 
-# %% ../../nbs/report/16_site.ipynb #e93cd393
+# %% ../../nbs/report/16_site.ipynb #1ee2ceb6
 PUBLIC = (".nn", ".tabular", ".tabular.dmatrix", ".compare", "")
 PARTS = {
     "Manual": "docs/*.md",
@@ -35,6 +35,7 @@ PARTS = {
     "Runs": "nbs/runs/*.ipynb",
     "Training networks": "nbs/networks/*.ipynb",
     "CPU kernels": "nbs/networks/kernels/*.ipynb",
+    "Fine-tuning": "nbs/networks/pretrained/*.ipynb",
     "Training trees": "nbs/trees/*.ipynb",
     "The report": "nbs/report/*.ipynb",
     "Timings": "nbs/timings/*.ipynb",
