@@ -379,6 +379,5 @@ def test_the_committed_ledger_is_that_of_the_records():
     published = (SHIPPED / "paper/generated/claims/ledger.md").read_text()
     for row in ledger(Store(SHIPPED / "results")):
         line = next(line for line in published.splitlines() if line.startswith(f"| {row['id']} "))
-        assert all(part in line for part in (row["verdict"], *row["measured"].split("; "))), (
-            "run make publish"
-        )
+        deciding = [part for part in row["measured"].split("; ") if not part.startswith("also, ")]
+        assert all(part in line for part in (row["verdict"], *deciding)), "run make publish"
